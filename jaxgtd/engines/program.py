@@ -1,0 +1,75 @@
+"""What an engine runs: the step of one run, in stages, over a block of runs.
+
+A block is a grid of *settings* (the learner's numbers) by *streams* (a seed, with the sampler's
+numbers). The stages say what each part of a step depends on, so that an engine computes it once
+for all the runs that share it.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+from jax import Array
+
+PyTree = Any
+
+FOLD_EVERY = 256
+
+
+class Inputs(NamedTuple):
+    """What stays constant while a block runs. Leaves are NumPy arrays."""
+
+    tables: PyTree  # the same for every run
+    streams: PyTree  # leaves [stream, ...]; never empty
+    settings: PyTree  # leaves [setting, ...]; never empty
+
+
+class Carry(NamedTuple):
+    """All the state of a block. Leaves are NumPy arrays, and either part may have none."""
+
+    shared: PyTree  # leaves [stream, ...]
+    own: PyTree  # leaves [setting, stream, ...]
+
+
+class Program(Protocol):
+    """Pure functions of one run. Equal programs trace alike, so engines cache by equality."""
+
+    def noise(self, stream: PyTree, t: Array) -> PyTree:
+        """Return the random words of step `t`, an int32 that counts from 0."""
+
+    def schedule(self, setting: PyTree, t: Array) -> PyTree:
+        """Return the step size, and whatever else depends on the setting and the time alone."""
+
+    def sample(
+        self, tables: PyTree, stream: PyTree, shared: PyTree, noise: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        """Return the next shared state and the sample that every setting learns from."""
+
+    def update(
+        self,
+        tables: PyTree,
+        stream: PyTree,
+        setting: PyTree,
+        own: PyTree,
+        sample: PyTree,
+        scheduled: PyTree,
+    ) -> PyTree:
+        """Return the run's own next state."""
+
+    def fold(self, own: PyTree) -> PyTree:
+        """Tidy running sums. Called whenever the updates made reach a multiple of FOLD_EVERY."""
+
+
+class Block(Protocol):
+    """Runs in flight, in the engine's own memory. One thread uses it at a time."""
+
+    def advance(self, start: int, stop: int) -> None:
+        """Make the updates t = start, ..., stop − 1. Where a span is cut never changes a bit."""
+
+    def carry(self) -> Carry:
+        """Return a copy of the state as it stands."""
+
+
+class Engine(Protocol):
+    """A program compiled for one block shape and device. Threads may share it."""
+
+    def load(self, inputs: Inputs, carry: Carry) -> Block:
+        """Return a block that starts from `carry`, which is left as it is."""

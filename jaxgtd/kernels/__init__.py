@@ -1,0 +1,68 @@
+"""Pure functions of one sample. Batch them with `vmap`, and loop them with `lax.scan`."""
+
+from jaxgtd.kernels.averaging import average_add, average_fold, average_init, average_value
+from jaxgtd.kernels.draws import alias_draw, alias_table, categorical_draw
+from jaxgtd.kernels.features import action_blocks, fourier_features, radial_features
+from jaxgtd.kernels.gradient_td import (
+    gtd2_mp_update,
+    gtd2_update,
+    gtd_update,
+    tdc_update,
+    tdrc_update,
+)
+from jaxgtd.kernels.policies import (
+    epsilon_greedy_policy,
+    epsilon_softmax_policy,
+    greedy_policy,
+    mellowmax_policy,
+    softmax_lipschitz,
+    softmax_policy,
+)
+from jaxgtd.kernels.projection import project_l2
+from jaxgtd.kernels.schedules import power_step_size
+from jaxgtd.kernels.td import (
+    accumulate_trace,
+    emphasis,
+    expected_features,
+    greedy_features,
+    sarsa_update,
+    td_update,
+)
+from jaxgtd.kernels.transformations import averaging_transform, projection_transform
+from jaxgtd.kernels.transition import Transition, td_error
+
+__all__ = [
+    "Transition",
+    "accumulate_trace",
+    "action_blocks",
+    "alias_draw",
+    "alias_table",
+    "average_add",
+    "average_fold",
+    "average_init",
+    "average_value",
+    "averaging_transform",
+    "categorical_draw",
+    "emphasis",
+    "epsilon_greedy_policy",
+    "epsilon_softmax_policy",
+    "expected_features",
+    "fourier_features",
+    "greedy_features",
+    "greedy_policy",
+    "gtd2_mp_update",
+    "gtd2_update",
+    "gtd_update",
+    "mellowmax_policy",
+    "power_step_size",
+    "project_l2",
+    "projection_transform",
+    "radial_features",
+    "sarsa_update",
+    "softmax_lipschitz",
+    "softmax_policy",
+    "td_error",
+    "td_update",
+    "tdc_update",
+    "tdrc_update",
+]

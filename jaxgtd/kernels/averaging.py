@@ -1,0 +1,55 @@
+"""A running weighted average that keeps its digits in float32."""
+
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgtd.kernels.transition import Scalar
+
+
+class Average(NamedTuple):
+    """Three running sums, each a pair: of the weighted points, and of the weights."""
+
+    recent: tuple[Any, Array]  # since the last fold
+    total: tuple[Any, Array]
+    lost: tuple[Any, Array]  # what rounding took from `total`
+
+
+def average_init(point: Any) -> Average:
+    """Return the empty average of arrays or pytrees shaped like `point`."""
+    dtype = jnp.result_type(*jax.tree.leaves(point), float)
+    zeros = (jax.tree.map(lambda leaf: jnp.zeros_like(leaf, dtype), point), jnp.zeros((), dtype))
+    return Average(zeros, zeros, zeros)
+
+
+def average_add(average: Average, point: Any, weight: Scalar = 1.0) -> Average:
+    """Add a point. Call `average_fold` every few hundred points, or after each for simplicity."""
+    points, weights = average.recent
+    chex.assert_trees_all_equal_shapes(points, point)
+    points = jax.tree.map(lambda total, leaf: total + weight * leaf, points, point)
+    return average._replace(recent=(points, weights + weight))
+
+
+def average_fold(average: Average) -> Average:
+    """Move the recent sums into the totals, by compensated addition (Kahan, 1965)."""
+    due = jax.tree.map(jnp.add, average.recent, average.lost)
+    total = jax.tree.map(jnp.add, average.total, due)
+    lost = jax.tree.map(lambda add, new, old: add - (new - old), due, total, average.total)
+    return Average(jax.tree.map(jnp.zeros_like, due), total, lost)
+
+
+def average_value(average: Average, empty: Any) -> Any:
+    """Return Σ weight·point / Σ weight, or `empty` while no weight has been added.
+
+    >>> average = average_add(average_add(average_init(0.0), 1.0, weight=3.0), 5.0)
+    >>> float(average_value(average, empty=0.0))
+    2.0
+    """
+    points, weight = jax.tree.map(lambda recent, total, lost: total + (recent + lost), *average)
+    divisor = jnp.where(weight == 0, 1, weight)
+    return jax.tree.map(
+        lambda total, other: jnp.where(weight == 0, other, total / divisor), points, empty
+    )

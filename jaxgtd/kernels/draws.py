@@ -1,0 +1,110 @@
+"""Random words, and draws from discrete laws that use one word each."""
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike, NDArray
+
+_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_PARITY = np.uint32(0x1BD11BDA)
+_WORDS = 2**32
+
+
+def threefry(key: Array, first: Array, second: Array) -> tuple[Array, Array]:
+    """Return two uint32 words for a counter, by Threefry-2x32-20 (Salmon et al., 2011)."""
+    chex.assert_shape(key, (2,))
+    keys = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
+    left, right = first + keys[0], second + keys[1]
+    for group in range(1, 6):
+        for bits in _ROTATIONS[(group - 1) % 2]:
+            left = left + right
+            right = ((right << bits) | (right >> (32 - bits))) ^ left
+        left, right = left + keys[group % 3], right + keys[(group + 1) % 3] + np.uint32(group)
+    return left, right
+
+
+def random_words(key: Array, counter: Array, count: int) -> Array:
+    """Return `count` words for a counter. Asking for more leaves the first ones as they are."""
+    counter = counter.astype(jnp.uint32)
+    pairs = [threefry(key, counter, jnp.uint32(pair)) for pair in range((count + 1) // 2)]
+    return jnp.stack([word for pair in pairs for word in pair][:count])
+
+
+def word_threshold(probability: ArrayLike) -> NDArray[np.uint32]:
+    """Return the word below which a share `probability` of all words lie, to within 2⁻³²."""
+    return np.minimum(np.rint(np.multiply(probability, float(_WORDS))), _WORDS - 1).astype(
+        np.uint32
+    )
+
+
+def uniform_index(word: Array, count: Array | int) -> Array:
+    """Return an int32 that is uniform on 0, ..., count − 1."""
+    return lax.mulhi(word, jnp.asarray(count).astype(jnp.uint32)).astype(jnp.int32)
+
+
+def categorical_draw(probabilities: Array, word: Array) -> Array:
+    """Return an index drawn with a uint32 `word`. An entry of probability 0 is never drawn."""
+    chex.assert_rank([probabilities, word], [1, 0])
+    cumulative = jnp.cumsum(probabilities)
+    before = jnp.concatenate([jnp.zeros(1, cumulative.dtype), cumulative[:-1]])
+    point = word.astype(cumulative.dtype) * (cumulative[-1] / float(_WORDS))
+    reached = (probabilities > 0) & (before <= point)
+    return jnp.max(jnp.where(reached, jnp.arange(probabilities.shape[0], dtype=jnp.int32), 0))
+
+
+def alias_table(probabilities: ArrayLike) -> NDArray[np.uint32]:
+    """Return the table for `alias_draw`, built on the host (Walker, 1977; Vose, 1991).
+
+    Each row is a slot: a threshold, the outcome for a word below it, and the outcome otherwise.
+    An entry of probability 0 is in no slot.
+    """
+    law = np.asarray(probabilities, np.float64)
+    if law.ndim != 1 or not np.all(np.isfinite(law) & (law >= 0)) or not law.any():
+        raise ValueError("probabilities must be a vector of finite numbers ≥ 0, not all 0.")
+    outcomes = np.flatnonzero(law)
+    return alias_rows(law[outcomes], outcomes, np.array([0, outcomes.size]))
+
+
+def alias_rows(
+    weights: NDArray[np.float64], outcomes: NDArray[np.integer], edges: NDArray[np.integer]
+) -> NDArray[np.uint32]:
+    """Return the slots of many laws, end to end: law i has the positive `weights` in a span of `edges`."""
+    counts = np.diff(edges)
+    row = np.repeat(np.arange(counts.size), counts)
+    masses = (weights * counts[row] / np.bincount(row, weights)[row]).tolist()
+    partners = list(range(len(masses)))
+    for first, stop in zip(edges[:-1].tolist(), edges[1:].tolist(), strict=True):
+        small = [slot for slot in range(first, stop) if masses[slot] < 1]
+        large = [slot for slot in range(first, stop) if masses[slot] >= 1]
+        while small and large:
+            slot, donor = small.pop(), large[-1]
+            partners[slot] = donor
+            masses[donor] = (masses[donor] + masses[slot]) - 1
+            if masses[donor] < 1:
+                small.append(large.pop())
+    # A slot left without a partner has its own outcome on both sides, whatever its threshold.
+    columns = [word_threshold(masses), outcomes, outcomes[partners]]
+    return np.stack(columns, axis=1).astype(np.uint32)
+
+
+def alias_draw(
+    table: Array, word: Array, first: Array | int = 0, count: Array | int | None = None
+) -> Array:
+    """Return an outcome drawn in constant time with a uint32 `word`.
+
+    `first` and `count` pick one law's slots from a table that holds several.
+
+    >>> int(alias_draw(alias_table([0.0, 1.0]), jnp.uint32(0)))
+    1
+    """
+    chex.assert_rank([table, word], [2, 0])
+    slots = jnp.asarray(table.shape[0] if count is None else count).astype(jnp.uint32)
+    # The high half of word × slots picks the slot, and the low half is uniform within it.
+    slot = take_row(table, first + uniform_index(word, slots))
+    return jnp.where(word * slots < slot[0], slot[1], slot[2]).astype(jnp.int32)
+
+
+def take_row(table: Array, index: Array) -> Array:
+    """Return `table[index]` for an index known to be in range, with no test for a negative one."""
+    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)

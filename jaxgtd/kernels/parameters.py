@@ -1,0 +1,78 @@
+"""Frozen dataclasses as pytrees: floats and arrays are leaves, and all else is structure.
+
+So a sweep batches the numbers of any learner, policy or schedule in one trace, and its author
+registers nothing.
+"""
+
+import dataclasses
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+
+class _Node(NamedTuple):
+    kind: type
+    fields: tuple[tuple[str, Hashable], ...]
+
+
+class _Fixed(NamedTuple):
+    kind: type  # so that 1 and True differ
+    value: Any
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, float | np.floating | np.ndarray | jax.Array)
+
+
+def _is_instance(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def split(value: Any) -> tuple[list[Any], Hashable]:
+    """Return the numbers in `value`, and a hashable structure from which `merge` rebuilds it."""
+    if _is_number(value):
+        return [value], None
+    if not _is_instance(value):
+        return [], _Fixed(type(value), value)
+    numbers: list[Any] = []
+    fields = []
+    for field in dataclasses.fields(value):
+        item = getattr(value, field.name)
+        if type(item) is int and "float" in str(field.type):
+            item = float(item)
+        # A rebuilt instance may hold JAX's placeholders where its numbers were.
+        found, structure = ([item], None) if field.name in _slots(value) else split(item)
+        numbers += found
+        fields.append((field.name, structure))
+    return numbers, _Node(type(value), tuple(fields))
+
+
+def _slots(value: object) -> Sequence[str]:
+    return getattr(value, "_number_fields", ())
+
+
+def merge(structure: Hashable, numbers: Sequence[Any]) -> Any:
+    """Rebuild what `split` took apart. Validation is skipped, since the numbers may be traced."""
+    return _merge(structure, iter(numbers))
+
+
+def _merge(structure: Any, numbers: Iterator[Any]) -> Any:
+    if structure is None:
+        return next(numbers)
+    if isinstance(structure, _Fixed):
+        return structure.value
+    value: Any = object.__new__(structure.kind)
+    for name, part in structure.fields:
+        object.__setattr__(value, name, _merge(part, numbers))
+    if hasattr(value, "__dict__"):
+        value.__dict__["_number_fields"] = [n for n, part in structure.fields if part is None]
+    return value
+
+
+class Parameters:
+    """A base for frozen dataclasses that makes each subclass a pytree."""
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_node(cls, split, merge)

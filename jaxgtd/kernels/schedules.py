@@ -1,0 +1,19 @@
+"""Step sizes."""
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgtd.kernels.transition import Scalar
+
+
+def power_step_size(
+    t: Array | int, scale: Scalar, power: Scalar = 0.0, offset: Scalar = 1.0
+) -> Array:
+    """Return scale / (t + offset)^power. Keep `t` an integer: a float32 count stops at 2²⁴.
+
+    >>> float(power_step_size(3, scale=1.0, power=0.5))
+    0.5
+    """
+    chex.assert_rank([t, scale, power, offset], 0)
+    return scale / (jnp.asarray(t).astype(jnp.result_type(scale, float)) + offset) ** power

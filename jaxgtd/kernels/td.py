@@ -1,0 +1,61 @@
+"""Semi-gradient updates: TD(λ), its emphatic form, SARSA, Expected SARSA and Q-learning."""
+
+import chex
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgtd.kernels.policies import greedy_policy
+from jaxgtd.kernels.transition import Scalar, Transition, dot, td_error
+
+
+def td_increment(
+    weights: Array, transition: Transition, step_size: Scalar, trace: Array | None = None
+) -> Array:
+    scaled = step_size * td_error(weights, transition)
+    return (scaled * transition.ratio) * transition.features if trace is None else scaled * trace
+
+
+def td_update(
+    weights: Array, transition: Transition, step_size: Scalar, *, trace: Array | None = None
+) -> Array:
+    """Return θ + α δ e. The trace e comes from `accumulate_trace`; without one it is ρφ."""
+    return weights + td_increment(weights, transition, step_size, trace)
+
+
+def accumulate_trace(
+    trace: Array, transition: Transition, decay: Scalar, emphasis: Scalar = 1.0
+) -> Array:
+    """Return e ← ρ (decay·e + emphasis·φ), where `decay` is λ times the *previous* step's γ."""
+    chex.assert_equal_shape([trace, transition.features])
+    return transition.ratio * (decay * trace + emphasis * transition.features)
+
+
+def emphasis(follow_on: Scalar, carried: Scalar, trace_decay: Scalar) -> tuple[Scalar, Scalar]:
+    """Return F ← carried·F + 1 and M = λ + (1 − λ) F (Sutton, Mahmood and White, 2016).
+
+    `carried` is the previous step's ργ. Every state has interest 1.
+    """
+    follow_on = carried * follow_on + 1
+    return follow_on, trace_decay + (1 - trace_decay) * follow_on
+
+
+def sarsa_update(weights: Array, transition: Transition, step_size: Scalar) -> Array:
+    """Return θ + α δ φ, where φ and φ' are features of state-action pairs. The ratio is unused.
+
+    >>> sample = Transition(jnp.array([1.0, 0.0]), 1.0, 0.5, jnp.array([0.0, 1.0]), 1.0)
+    >>> sarsa_update(jnp.array([0.0, 2.0]), sample, 0.25).tolist()
+    [0.5, 2.0]
+    """
+    return weights + (step_size * td_error(weights, transition)) * transition.features
+
+
+def expected_features(action_features: Array, probabilities: Array) -> Array:
+    """Return Σ π(a) φ(a). As φ' in `sarsa_update` it gives Expected SARSA."""
+    chex.assert_rank([action_features, probabilities], [2, 1])
+    chex.assert_equal_shape_prefix([action_features, probabilities], 1)
+    return jnp.sum(probabilities[:, None] * action_features, axis=0)
+
+
+def greedy_features(action_features: Array, weights: Array) -> Array:
+    """Return the best action's features. As φ' in `sarsa_update` it gives Q-learning."""
+    return expected_features(action_features, greedy_policy(dot(action_features, weights[None])))
