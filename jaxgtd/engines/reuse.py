@@ -1,0 +1,48 @@
+"""Small thread-safe caches: for compiled engines, and for copies of tables."""
+
+import operator
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgtd.engines.program import PyTree
+
+
+def signature(tree: PyTree) -> Hashable:
+    """Return what a trace of `tree` depends on: its structure, shapes and types."""
+    leaves, structure = jax.tree.flatten(tree)
+    kinds = tuple((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
+    return structure, kinds, jax.enable_x64.value
+
+
+class Recent:
+    """The last few values made. Keys need only equality, since a user's learner may not hash."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._lock = size, threading.Lock()
+        self._entries: list[tuple[Any, Any]] = []
+
+    def _same(self, left: Any, right: Any) -> bool:
+        return bool(left == right)
+
+    def get(self, key: Any, make: Callable[[], Any]) -> Any:
+        # Making the value under the lock has threads wait for it, instead of each making its own.
+        with self._lock:
+            found = (at for at, (known, _) in enumerate(self._entries) if self._same(known, key))
+            at = next(found, None)
+            entry = (key, make()) if at is None else self._entries.pop(at)
+            self._entries = [entry, *self._entries[: self._size - 1]]
+            return entry[1]
+
+
+class LastUsed(Recent):
+    """What was made from the very same objects last time: all blocks of a group share tables."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
+
+    def _same(self, left: Sequence[Any], right: Sequence[Any]) -> bool:
+        return len(left) == len(right) and all(map(operator.is_, left, right))
