@@ -1,0 +1,194 @@
+"""Anyone's errors as a labelled array, and the cells that it is made of."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from jaxgtd.errors import InputError
+
+Floats = NDArray[np.float64]
+Index = dict[str, int]
+Labels = dict[str, Any]
+
+# These describe a cell's chain. They follow from its settings, so they do not name it.
+DERIVED = ("second_eigenvalue", "mixing_time")
+REWARDS = ("reward_per_step", "return_per_episode")
+
+
+def as_numbers(values: Any, name: str) -> NDArray[Any]:
+    """Return `values` as a NumPy array of real numbers, or refuse them."""
+    try:
+        masked = isinstance(values, np.ma.MaskedArray)
+        array = values.astype(float).filled(np.nan) if masked else np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers, in rows of equal length.") from error
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        raise InputError(f"{name} must be real numbers, not {array.dtype}.")
+    return array
+
+
+def as_number(value: Any, name: str, above: float = -math.inf, below: float = math.inf) -> float:
+    """Return `value` as one number strictly between `above` and `below`, or refuse it."""
+    array = as_numbers(value, name)
+    if array.ndim or array.dtype == bool or not above < array < below:
+        limits = [f" above {above:g}"] * (above > -math.inf)
+        limits += [f" below {below:g}"] * (below < math.inf)
+        raise InputError(f"{name} must be one finite number{' and'.join(limits)}, not {value!r}.")
+    return float(array)
+
+
+def as_errors(errors: Any, steps: Any = None, name: str = "errors") -> xr.DataArray:
+    """Return `errors` with `seed` and `step` dimensions and checked steps, without loading it."""
+    if isinstance(errors, xr.Dataset):
+        metric = next(iter(metrics_of(errors)), "squared_error")
+        raise InputError(f'{name} is a whole Dataset. Pass one metric, as in result["{metric}"].')
+    if not isinstance(errors, xr.DataArray):
+        array = as_numbers(errors, name)
+        if array.ndim < 2:
+            raise InputError(
+                f"{name} must be a [seed, step] array, but its shape is {array.shape}."
+                " Pass every run, not their mean: intervals come from the spread across seeds."
+            )
+        leading = [f"axis_{number}" for number in range(array.ndim - 2)]
+        errors = xr.DataArray(array, dims=[*leading, "seed", "step"])
+    if "step" in errors.coords and errors["step"].ndim == 0:
+        errors = errors.expand_dims("step")
+    if not {"seed", "step"} <= set(errors.dims):
+        raise InputError(f'{name} needs dimensions "seed" and "step", but has {errors.dims}.')
+    as_numbers(np.empty(0, errors.dtype), name)
+    if errors.size == 0:
+        raise InputError(f"{name} is empty: its sizes are {dict(errors.sizes)}.")
+    if steps is None and "step" not in errors.coords:
+        raise InputError(f"Pass steps=, the number of updates made at each column of {name}.")
+    given = as_numbers(errors["step"] if steps is None else steps, "steps")
+    if given.shape != (errors.sizes["step"],):
+        raise InputError(
+            f"steps has shape {given.shape}, but {name} has {errors.sizes['seed']} seeds and"
+            f" {errors.sizes['step']} checkpoints. A plain array is laid out as [seed, step]."
+        )
+    if not (np.isfinite(given).all() and given[0] >= 0 and (given[1:] > given[:-1]).all()):
+        raise InputError("steps must be finite, start at 0 or above, and increase.")
+    return errors if steps is None else errors.assign_coords(step=given)
+
+
+def steps_of(errors: xr.DataArray | xr.Dataset) -> Floats:
+    return np.asarray(errors["step"].values, dtype=np.float64)
+
+
+def metrics_of(result: xr.Dataset) -> list[str]:
+    """Return the metrics that hold one number for each run and checkpoint, leading one first."""
+    curves = [
+        str(name)
+        for name, variable in result.data_vars.items()
+        if {"seed", "step"} <= set(variable.dims) and "feature" not in variable.dims
+    ]
+    listed = [name for name in str(result.attrs.get("metrics", "")).split() if name in curves]
+    return list(dict.fromkeys(listed + curves))
+
+
+def axes_of(errors: xr.DataArray) -> list[str]:
+    return [str(dim) for dim in errors.dims if dim not in ("seed", "step")]
+
+
+def indices(errors: xr.DataArray) -> Iterator[Index]:
+    """Yield the position of each cell along every axis, in row-major order."""
+    axes = axes_of(errors)
+    for position in np.ndindex(*(errors.sizes[axis] for axis in axes)):
+        yield dict(zip(axes, position, strict=True))
+
+
+def at(array: xr.DataArray, index: Index) -> NDArray[Any]:
+    """Return one cell's part of `array`, which need not span every axis."""
+    return array.variable.isel({k: v for k, v in index.items() if k in array.dims}).values
+
+
+def labels_of(errors: xr.DataArray) -> list[Labels]:
+    """Return the settings that name each cell, leaving out those that its case lacks."""
+    columns: dict[str, tuple[str, list[Any]]] = {}
+    for axis in axes_of(errors):
+        along = [str(k) for k, v in errors.coords.items() if v.dims == (axis,) and k not in DERIVED]
+        if axis in along and not (axis == "cell" and len(along) > 1):
+            along = [axis]
+        elif along:
+            along = sorted(set(along) - {axis}, key=lambda k: (k != "case", along.index(k)))
+        for name in along or [axis]:
+            values = errors[name].values
+            # The shortest digits that name a float32, so that 0.1 is not shown as 0.10000000149.
+            values = values.astype(str).astype(float) if values.dtype == np.float32 else values
+            columns[name] = axis, values.tolist()
+    cells = (
+        {name: values[index[axis]] for name, (axis, values) in columns.items()}
+        for index in indices(errors)
+    )
+    return [{k: v for k, v in cell.items() if v == v and v not in ("", None)} for cell in cells]
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
+
+
+def show(value: Any) -> str:
+    """Return a setting as short, printable text."""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
+def describe(labels: Mapping[str, Any]) -> str:
+    """Return a cell's name, such as `gtd2, scale=0.1`."""
+    return ", ".join(
+        show(value) if name in ("case", "algorithm") else f"{show(name)}={show(value)}"
+        for name, value in labels.items()
+    )
+
+
+def scale_name(errors: xr.DataArray) -> str | None:
+    """Return the coordinate that holds the step size's scale, if it is swept."""
+    names = ("scale", "step_size_scale", "step_size.scale")
+    return next((k for k in names if k in errors.coords and errors[k].ndim == 1), None)
+
+
+def gather(
+    errors: xr.DataArray, cells: Sequence[Mapping[str, Any]], along: Sequence[str] = ("step",)
+) -> xr.Dataset:
+    """Return each cell's statistics as a Dataset over the axes. Arrays among them lie `along`."""
+    axes = axes_of(errors)
+    shape = tuple(errors.sizes[axis] for axis in axes)
+    variables = {}
+    for name in cells[0]:
+        values = np.array([cell[name] for cell in cells])
+        inner = list(along) if values.ndim > 1 else []
+        variables[name] = axes + inner, values.reshape(shape + values.shape[1:])
+    used = {dim for dims, _ in variables.values() for dim in dims}
+    coords = {k: v.variable for k, v in errors.coords.items() if set(v.dims) <= used}
+    return xr.Dataset(variables, {k: v for k, v in coords.items() if k not in variables})
+
+
+def per_cell(values: Any, errors: xr.DataArray, name: str) -> xr.DataArray:
+    """Return a curve, or one for each cell, lined up with the cells and steps of `errors`."""
+    dims = [*axes_of(errors), "step"]
+    if not isinstance(values, xr.DataArray):
+        array = as_numbers(values, name)
+        shape = tuple(errors.sizes[dim] for dim in dims)
+        if array.shape not in (shape, shape[-1:]):
+            raise InputError(
+                f"{name} has shape {array.shape}. It needs a value for each of the"
+                f" {shape[-1]} checkpoints" + (f", or shape {shape}." if shape[:-1] else ".")
+            )
+        return xr.DataArray(array.astype(float), dims=dims[-array.ndim :])
+    for dim in values.dims:
+        if dim in values.indexes and dim in errors.coords:
+            try:
+                values = values.sel({dim: errors[dim].values})
+            except KeyError:
+                raise InputError(f'{name} lacks some of the errors\' values of "{dim}".') from None
+        elif dim not in dims or values.sizes[dim] != errors.sizes[dim]:
+            raise InputError(f'{name} has a dimension "{dim}" that the errors do not share.')
+    if "seed" in values.dims:
+        raise InputError(f"{name} must be the same for every seed: take its mean first.")
+    return values

@@ -1,0 +1,174 @@
+"""One cell's runs, reduced to what its statistics need, and the intervals that follow."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+from scipy.special import stdtrit
+
+from jaxgtd.analysis.cells import Floats, Index, describe, indices, labels_of, steps_of
+from jaxgtd.errors import InputError
+
+GROUPS = 1024  # past this many seeds, fixed groups of seeds are resampled instead
+RESAMPLES = 1000
+PIECE = 2**21  # the most numbers read or made at once
+
+
+class Interval(NamedTuple):
+    """An estimate and its confidence interval: three numbers or three arrays."""
+
+    value: Any
+    low: Any
+    high: Any
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The sums of a cell's values over independent groups of whole seeds."""
+
+    steps: Floats
+    sums: Floats  # [group, step]
+    counts: Floats  # [group, step]: how many values are in each sum
+    seeds: int
+    diverged: int  # runs with a value that is not finite
+    signed: bool  # whether any value is negative by more than rounding
+    absent: bool  # whether every value is NaN
+
+    @cached_property
+    def mean(self) -> Floats:
+        with np.errstate(all="ignore"):
+            return self.sums.sum(axis=0) / self.counts.sum(axis=0)
+
+    @cached_property
+    def groups(self) -> NDArray[np.intp]:
+        return np.count_nonzero(self.counts, axis=0)
+
+    @cached_property
+    def shares(self) -> Floats:
+        """Each group's share of the mean's error: their sum of squares is its variance."""
+        with np.errstate(all="ignore"):
+            shares = (self.sums - self.counts * self.mean) / self.counts.sum(axis=0)
+            return shares * np.sqrt(self.groups / (self.groups - 1))
+
+    def select(self, columns: Any) -> "Sample":
+        """Return the same runs at some of the checkpoints."""
+        sums, counts = self.sums[:, columns], self.counts[:, columns]
+        return replace(self, steps=self.steps[columns], sums=sums, counts=counts)
+
+    def pooled(self) -> "Sample":
+        """Return each run's mean over the checkpoints, as a sample with one checkpoint."""
+        with np.errstate(all="ignore"):
+            sums, counts = (x.sum(axis=1, keepdims=True) for x in (self.sums, self.counts))
+        return replace(self, steps=self.steps[-1:], sums=sums, counts=counts)
+
+
+def read_block(errors: xr.DataArray, index: Index, **parts: slice) -> Floats:
+    """Return part of one cell as a [seed, step] array, reading no more than that."""
+    part = errors.variable.isel({**{k: v for k, v in index.items() if k in errors.dims}, **parts})
+    values = np.asarray(part.values, dtype=np.float64)
+    return values if part.dims[0] == "seed" else values.T
+
+
+def read(errors: xr.DataArray, index: Index, *, skip_nan: bool = False) -> Sample:
+    """Reduce one cell, piece by piece. NaN is a diverged run, or with `skip_nan` no value yet."""
+    seeds, width = errors.sizes["seed"], errors.sizes["step"]
+    groups = min(seeds, GROUPS, max(64, PIECE // width))
+    sums, counts = np.zeros((groups, width)), np.zeros((groups, width))
+    diverged, absent, least, most = 0, True, 0.0, 0.0
+    rows = groups * max(1, PIECE // (groups * width))
+    for start in range(0, seeds, rows):
+        block = read_block(errors, index, seed=slice(start, start + rows))
+        finite, missing = np.isfinite(block), np.isnan(block)
+        absent = absent and bool(missing.all())
+        least = min(least, block.min(where=finite, initial=0.0))
+        most = max(most, block.max(where=finite, initial=0.0))
+        diverged += int((np.isinf(block) if skip_nan else ~finite).any(axis=1).sum())
+        if missing.any():
+            block = np.where(missing, 0.0 if skip_nan else np.inf, block)
+        # Seed i belongs to group i mod `groups` in every cell, which keeps cells paired.
+        with np.errstate(all="ignore"):
+            for first in range(0, len(block), groups):
+                part = block[first : first + groups]
+                sums[: len(part)] += part
+                counts[: len(part)] += ~missing[first : first + groups] if skip_nan else 1
+    signed = bool(least < -1e-9 * most)
+    return Sample(steps_of(errors), sums, counts, seeds, diverged, signed, absent)
+
+
+def error_samples(errors: xr.DataArray) -> Iterator[tuple[Index, Sample]]:
+    """Yield each cell of something whose logarithm will be taken, refusing negative values."""
+    for number, index in enumerate(indices(errors)):
+        sample = read(errors, index)
+        if sample.signed:
+            name = describe(labels_of(errors)[number])
+            raise InputError(
+                f"errors has negative values{name and f' in the cell {name}'}, so it has no rate."
+                " Pass a squared or absolute error, not its logarithm or a signed difference."
+            )
+        yield index, sample
+
+
+def critical(groups: Any, confidence: float) -> Any:
+    """Return Student's two-sided critical value, which is NaN for one group."""
+    return -stdtrit(np.asarray(groups) - 1.0, (1 - confidence) / 2)
+
+
+def mean_interval(sample: Sample, confidence: float = 0.95) -> Interval:
+    """Return the mean at each checkpoint, with Student's interval widened for skewness.
+
+    Squared errors have a long right tail, so a sample with a low mean also has a low variance, and
+    Student's interval ends too soon on that side. Hall's (1992) cubic transformation of the t
+    statistic removes that error's leading term. Each end is the further of the two intervals'.
+    """
+    with np.errstate(all="ignore"):
+        # Runs about to diverge are near the largest float, whose powers would overflow.
+        size = np.abs(sample.shares).max(axis=0)
+        unit = sample.shares / np.where(size > 0, size, 1.0)
+        squares = unit * unit
+        variance = squares.sum(axis=0)
+        error = size * np.sqrt(variance)
+        skew = (squares * unit).sum(axis=0) / variance**1.5  # of the mean, not of one run
+        skew = np.where(np.abs(skew) > 1e-6, skew, 1e-6)
+        t = critical(sample.groups, confidence)
+        below, above = (3 / skew * (np.cbrt(1 + skew * (x - skew / 6)) - 1) for x in (t, -t))
+        low = sample.mean - error * np.maximum(t, below)
+        high = sample.mean + error * np.maximum(t, -above)
+    return Interval(sample.mean, low if sample.signed else np.maximum(low, 0.0), high)
+
+
+@lru_cache(maxsize=2)
+def _resampling_counts(groups: int) -> Floats:
+    # A fixed generator: the same errors always get the same interval.
+    draws = np.random.default_rng(0).integers(groups, size=(RESAMPLES, groups))
+    draws += groups * np.arange(RESAMPLES)[:, None]
+    return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
+
+
+def log_contrast(sample: Sample, weights: Floats, confidence: float = 0.95) -> Interval:
+    """Return Σ weights · log(mean), with Student's interval on its bootstrap standard error.
+
+    Whole seeds are resampled, since the checkpoints of one run are correlated.
+    """
+    used = np.flatnonzero(weights)
+    mean, groups = sample.mean[used], len(sample.sums)
+    if not (np.isfinite(mean) & (mean > 0)).all():
+        return Interval(np.nan, np.nan, np.nan)
+    value = float(np.log(mean) @ weights[used])
+    if groups < 2:
+        return Interval(value, np.nan, np.nan)
+    resampled, draws = _resampling_counts(groups), np.zeros(RESAMPLES)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(used), PIECE // RESAMPLES):
+            columns = used[start : start + PIECE // RESAMPLES]
+            counts = sample.counts[:, columns]
+            counts = counts[:, :1] if (counts == counts[:, :1]).all() else counts
+            sums = resampled @ (sample.sums[:, columns] / sample.mean[columns])
+            draws += np.log(sums / (resampled @ counts)) @ weights[columns]
+    # A resample whose mean is 0 has no logarithm: so few runs carry the mean that nothing is known.
+    error = draws.std() * np.sqrt(groups / (groups - 1)) if np.isfinite(draws).all() else np.inf
+    margin = float(critical(groups, confidence) * error)
+    return Interval(value, value - margin, value + margin)
