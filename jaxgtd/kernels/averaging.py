@@ -28,7 +28,7 @@ def average_init(point: Any) -> Average:
 def average_add(average: Average, point: Any, weight: Scalar = 1.0) -> Average:
     """Add a point. Call `average_fold` every few hundred points, or after each for simplicity."""
     points, weights = average.recent
-    chex.assert_trees_all_equal_shapes(points, point)
+    chex.assert_trees_all_equal_shapes(points, jax.tree.map(jnp.asarray, point))
     points = jax.tree.map(lambda total, leaf: total + weight * leaf, points, point)
     return average._replace(recent=(points, weights + weight))
 

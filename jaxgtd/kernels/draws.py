@@ -69,7 +69,7 @@ def alias_table(probabilities: ArrayLike) -> NDArray[np.uint32]:
 def alias_rows(
     weights: NDArray[np.float64], outcomes: NDArray[np.integer], edges: NDArray[np.integer]
 ) -> NDArray[np.uint32]:
-    """Return the slots of many laws, end to end: law i has the positive `weights` in a span of `edges`."""
+    """Return many laws' slots, end to end. Law i has the weights from edges[i] to edges[i + 1]."""
     counts = np.diff(edges)
     row = np.repeat(np.arange(counts.size), counts)
     masses = (weights * counts[row] / np.bincount(row, weights)[row]).tolist()

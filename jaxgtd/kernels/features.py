@@ -15,7 +15,7 @@ def _grid(values: np.ndarray, like: Array) -> Array:
 
 
 def fourier_features(point: Array, order: int) -> Array:
-    """Return cos(π cᵀx)/√n for the n vectors c of integers up to `order` (Konidaris et al., 2011)."""
+    """Return cos(π cᵀx)/√n for the n integer vectors c up to `order` (Konidaris et al., 2011)."""
     chex.assert_rank(point, 1)
     waves = _grid(np.pi * np.arange(order + 1), point)
     return jnp.cos(dot(waves, point[None])) * waves.shape[0] ** -0.5

@@ -64,7 +64,7 @@ def softmax_lipschitz(inverse_temperature: Scalar, feature_spread: Scalar = 2.0)
 
 
 def mellowmax_policy(action_values: Array, omega: Scalar) -> Array:
-    """Return the softmax whose mean action value is ln(mean exp(ωq))/ω (Asadi and Littman, 2017)."""
+    """Return the softmax whose mean value is ln(mean exp(ωq))/ω (Asadi and Littman, 2017)."""
     scaled = omega * _shortfalls(action_values)
     target = jnp.log1p(jnp.mean(jnp.expm1(scaled)))
 

@@ -1,0 +1,29 @@
+"""GTD2 with a mirror-prox step."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jaxgtd.algorithms.base import State
+from jaxgtd.algorithms.two_vectors import DescentAscent
+from jaxgtd.errors import InputError
+from jaxgtd.kernels.gradient_td import Pair, gtd2_increments
+from jaxgtd.kernels.transition import Scalar, Transition
+
+
+@dataclass(frozen=True, kw_only=True)
+class GTD2MP(DescentAscent):
+    """Takes GTD2's direction at a midpoint one step on, for the same sample (Liu et al., 2015)."""
+
+    extragradient: ClassVar[bool] = True
+
+    def _increments(
+        self, state: State, transition: Transition, alpha: Scalar, beta: Scalar
+    ) -> Pair:
+        ahead = gtd2_increments(state.weights, state.auxiliary, transition, alpha, beta)
+        midpoint = self._moved(state.weights, ahead[0]), self._moved(state.auxiliary, ahead[1])
+        return gtd2_increments(*midpoint, transition, alpha, beta)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.optimizer is not None:
+            raise InputError("gtd2_mp takes no optimizer: its midpoint needs a plain step.")

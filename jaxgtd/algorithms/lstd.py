@@ -1,0 +1,56 @@
+"""LSTD(λ)."""
+
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgtd.algorithms.traces import Trace, empty_trace, extended
+from jaxgtd.kernels.averaging import Average, average_add, average_fold, average_init
+from jaxgtd.kernels.parameters import Parameters
+from jaxgtd.kernels.transition import Scalar, Transition, dot
+from jaxgtd.values import number, settle
+
+
+class Sums(NamedTuple):
+    start: Array
+    trace: Trace
+    sums: Average  # of Â and b̂
+
+
+@dataclass(frozen=True, kw_only=True)
+class LSTD(Parameters):
+    """Solves the sampled equations: the least-squares reference, with no step size (Boyan, 2002)."""
+
+    trace_decay: float = 0.0
+    regularisation: float = 1e-3
+
+    has_step_size: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            trace_decay=number("trace_decay", self.trace_decay, least=0, most=1),
+            regularisation=number("regularisation", self.regularisation, least=0),
+        )
+
+    def init(self, weights: Array) -> Sums:
+        return Sums(
+            weights, empty_trace(weights), average_init((jnp.outer(weights, weights), weights))
+        )
+
+    def update(self, state: Sums, transition: Transition, step_size: Scalar) -> Sums:
+        trace = extended(state.trace, transition, self.trace_decay)
+        slope = transition.features - transition.discount * transition.next_features
+        sample = jnp.outer(trace.vector, slope), transition.reward * trace.vector
+        return Sums(state.start, trace, average_add(state.sums, sample))
+
+    def fold(self, state: Sums) -> Sums:
+        return state._replace(sums=average_fold(state.sums))
+
+    def estimate(self, state: Sums) -> Array:
+        """Return the θ nearest the start that solves ΣÂθ + ε(θ − start) = Σb̂."""
+        (a, b), _ = average_fold(state.sums).total
+        ridge = self.regularisation * jnp.eye(b.size, dtype=b.dtype)
+        return state.start + jnp.linalg.lstsq(a + ridge, b - dot(a, state.start[None]))[0]

@@ -1,0 +1,46 @@
+"""Step-size schedules."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxgtd.errors import InputError
+from jaxgtd.kernels import power_step_size
+from jaxgtd.kernels.parameters import Parameters
+from jaxgtd.values import number, settle, shown
+
+
+@dataclass(frozen=True)
+class StepSize(Parameters):
+    """scale / (t + offset)^power / steps^horizon_power, times `schedule(t)` if there is one."""
+
+    scale: float = 1.0
+    power: float = 0.0
+    offset: float = 1.0
+    horizon_power: float = 0.0
+    schedule: Callable[[Array], Any] | None = None
+
+    def __post_init__(self) -> None:
+        power = number("power", self.power, least=0)
+        settle(
+            self,
+            scale=number("scale", self.scale, above=0),
+            power=power,
+            offset=number("offset", self.offset, above=0),
+            horizon_power=number("horizon_power", self.horizon_power, least=0),
+        )
+        if self.schedule is not None and not callable(self.schedule):
+            raise InputError(f"schedule must be a function of t, not {shown(self.schedule)}.")
+
+    def for_horizon(self, steps: int) -> "StepSize":
+        """Return the same schedule with the horizon's factor moved into the scale."""
+        return replace(
+            self, scale=self.scale * float(steps) ** -self.horizon_power, horizon_power=0.0
+        )
+
+    def __call__(self, t: Array) -> Array:
+        size = power_step_size(t, self.scale, self.power, self.offset)
+        return size if self.schedule is None else size * jnp.asarray(self.schedule(t), size.dtype)

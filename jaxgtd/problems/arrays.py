@@ -1,0 +1,109 @@
+"""Checks of the arrays that describe a problem."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from jaxgtd import limits
+from jaxgtd.errors import InputError
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+
+# Rows typed to two decimals, such as 0.33 three times, are accepted.
+_TYPED_ROUNDING = 0.0101
+# What float32 storage leaves is mended without a note.
+_STORED_ROUNDING = 1e-6
+
+
+def check_size(name: str, *shape: int) -> None:
+    if math.prod(shape) > limits.ARRAY_ENTRIES:
+        raise InputError(
+            f"{name} would have shape {list(shape)}, over the limit of "
+            f"{limits.ARRAY_ENTRIES:,} entries."
+        )
+
+
+def numeric(name: str, value: Any) -> Floats:
+    """Return `value` as a float64 array, which may still hold NaN."""
+    check_size(name, *getattr(value, "shape", ()))
+    try:
+        array = np.asarray(value.toarray() if sparse.issparse(value) else value)
+    except ValueError:
+        raise InputError(f"{name} is ragged: its rows differ in length.") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold numbers only, with no text and no null.")
+    return array.astype(np.float64)
+
+
+def finite(name: str, array: Floats) -> Floats:
+    if not np.isfinite(array).all():
+        place = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
+        found = np.atleast_1d(array)[tuple(place)]
+        word = "NaN" if np.isnan(found) else "an infinity"
+        raise InputError(f"{name} holds {word} at {place}: every entry must be finite.")
+    return array
+
+
+def shaped(name: str, value: Any, layouts: Mapping[str, tuple[int | None, ...]]) -> Floats:
+    """Return an array in one of `layouts`, in which None is any length from 1 up."""
+    array = numeric(name, value)
+    for sizes in layouts.values():
+        if len(sizes) == array.ndim and all(
+            found == size or (size is None and found > 0)
+            for found, size in zip(array.shape, sizes, strict=True)
+        ):
+            return array
+    wanted = " or ".join(
+        f"{layout} = [{', '.join('any' if size is None else str(size) for size in sizes)}]"
+        for layout, sizes in layouts.items()
+    )
+    raise InputError(f"{name} has shape {list(array.shape)}, but must be {wanted}.")
+
+
+def vector(name: str, value: Any, size: int | None = None) -> Floats:
+    return finite(name, shaped(name, value, {"[features]": (size,)}))
+
+
+def indices(name: str, array: Floats, stop: int) -> Ints:
+    wrong = ~((array >= 0) & (array < stop) & (array == np.floor(array)))
+    if wrong.any():
+        raise InputError(
+            f"{name} holds {array[wrong][0]:g}, but needs whole numbers from 0 to {stop - 1}."
+        )
+    return array.astype(np.int64)
+
+
+def normalised(
+    weights: Floats,
+    rows: Ints,
+    used: NDArray[np.bool_],
+    describe: Callable[[int], str],
+    notes: list[str],
+) -> Floats:
+    """Return `weights` scaled to sum to 1 in each row. `rows` gives each weight's row.
+
+    Only the rows marked in `used` are checked. `describe` names a row for a message.
+    """
+    wrong = used[rows] & ~(np.isfinite(weights) & (weights >= 0))
+    if wrong.any():
+        first = int(np.argmax(wrong))
+        found = "NaN" if np.isnan(weights[first]) else f"{weights[first]:g}"
+        kind = "negative probability, " if weights[first] < 0 else ""
+        raise InputError(
+            f"{describe(int(rows[first]))} hold a {kind}{found}; probabilities lie from 0 to 1."
+        )
+    sums = np.where(used, np.bincount(rows, weights, used.size), 1.0)
+    worst = int(np.argmax(np.abs(sums - 1)))
+    if abs(sums[worst] - 1) > _TYPED_ROUNDING:
+        first = int(np.argmax(np.abs(sums - 1) > _TYPED_ROUNDING))
+        raise InputError(f"{describe(first)} sum to {sums[first]:.6g}, not 1.")
+    if abs(sums[worst] - 1) > _STORED_ROUNDING:
+        notes.append(
+            f"{describe(worst)} sum to {sums[worst]:.6g}; such rows were renormalised to sum to 1."
+        )
+    return weights / sums[rows]

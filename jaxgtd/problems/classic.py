@@ -1,0 +1,117 @@
+"""The field's small standard problems. Each function returns the keys of a problem file."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxgtd.values import choice, count, number
+
+Keys = dict[str, Any]
+
+
+def baird() -> Keys:
+    """Baird's counterexample, on which off-policy TD diverges (Sutton and Barto, 2018)."""
+    transitions = np.zeros((7, 2, 7))
+    transitions[:, 0, :6] = 1 / 6
+    transitions[:, 1, 6] = 1
+    features = np.column_stack([2 * np.eye(7), np.ones(7)])
+    features[6, 6:] = 1, 2
+    return {
+        "transitions": transitions,
+        "rewards": np.zeros(7),
+        "discount": 0.99,
+        "features": features,
+        "behaviour": np.tile([6 / 7, 1 / 7], (7, 1)),
+        "target": np.tile([0.0, 1.0], (7, 1)),
+        "initial_weights": [1, 1, 1, 1, 1, 1, 10, 1],
+    }
+
+
+def boyan() -> Keys:
+    """A chain of 13 states whose values four hat features represent exactly (Boyan, 2002)."""
+    edges = [(s, 0, s - back, 0.5, -3) for s in range(2, 13) for back in (1, 2)]
+    distances = np.abs(np.arange(13)[:, None] - [12, 8, 4, 0])
+    return {
+        "edges": [*edges, (1, 0, 0, 1, -2)],
+        "discount": 1.0,
+        "features": np.maximum(0, 1 - distances / 4),
+        "initial": np.eye(13)[12],
+        "terminal": [0],
+    }
+
+
+def random_walk(features: str = "tabular") -> Keys:
+    """An off-policy walk on 5 states; tabular, inverted or dependent (Ghiassian et al., 2020)."""
+    dependent = np.array([[1, 0, 0], [1, 1, 0], [1, 1, 1], [0, 1, 1], [0, 0, 1]])
+    tables = {
+        "tabular": np.eye(5),
+        "inverted": (1 - np.eye(5)) / 2,
+        "dependent": dependent / np.linalg.norm(dependent, axis=1, keepdims=True),
+    }
+    # State 5 stands for both ends.
+    left = [(s, 0, s - 1, 1, 0) for s in range(1, 5)]
+    right = [(s, 1, s + 1, 1, 0) for s in range(4)]
+    return {
+        "edges": [*left, *right, (0, 0, 5, 1, -1), (4, 1, 5, 1, 1)],
+        "discount": 1.0,
+        "features": np.pad(tables[choice("features", features, tables)], ((0, 1), (0, 0))),
+        "target": np.tile([0.4, 0.6], (6, 1)),
+        "initial": np.eye(6)[2],
+        "terminal": [5],
+    }
+
+
+def theta_2theta() -> Keys:
+    """Two states worth θ and 2θ, on which off-policy TD diverges (Sutton and Barto, 2018)."""
+    return {
+        "transitions": np.tile(np.eye(2), (2, 1, 1)),
+        "rewards": np.zeros(2),
+        "discount": 0.9,
+        "features": [[1], [2]],
+        "target": [[0, 1], [0, 1]],
+        "initial_weights": [1],
+    }
+
+
+def collision(instance: int = 0) -> Keys:
+    """A car that nears a wall, with random binary features (Ghiassian and Sutton, 2021)."""
+    random = np.random.RandomState(count("instance", instance, least=0, most=2**32 - 1))
+    patterns = [row for row in itertools.product((0, 1), repeat=6) if sum(row) == 3]
+    forward = [(s, 0, s + 1, 1, s == 7) for s in range(8)]
+    away = [(s, 1, 8, 1, 0) for s in range(8)]
+    return {
+        "edges": forward + away,
+        "discount": 0.9,
+        "features": np.array(patterns)[random.permutation(len(patterns))[:9]],
+        "behaviour": [[1, 0]] * 4 + [[0.5, 0.5]] * 5,
+        "target": [[1, 0]] * 9,
+        "initial": [0.25] * 4 + [0] * 5,
+        "terminal": [8],
+    }
+
+
+def gordon() -> Keys:
+    """Two branches that share a feature, on which ε-greedy SARSA chatters (Gordon, 1996)."""
+    ends = [(s, action, 3, 1, reward) for s, reward in ((1, -2), (2, -1)) for action in (0, 1)]
+    return {
+        "edges": [(0, 0, 1, 1, 0), (0, 1, 2, 1, 0), *ends],
+        "discount": 1.0,
+        "action_features": np.eye(3)[[[0, 1], [2, 2], [2, 2], [2, 2]]],
+        "initial": [1, 0, 0, 0],
+        "terminal": [3],
+    }
+
+
+def ring(states: int = 5, jump: float = 0.5) -> Keys:
+    """Angles on a ring: move one place either way, or with chance `jump` to any angle."""
+    states = count("states", states, least=3, most=1000)
+    jump = number("jump", jump, least=0, most=1)
+    angles = 2 * np.pi * np.arange(states) / states
+    moves = np.stack([np.roll(np.eye(states), shift, axis=1) for shift in (-1, 1)], axis=1)
+    return {
+        "transitions": jump / states + (1 - jump) * moves,
+        "rewards": (1 + np.cos(angles)) / 2,
+        "discount": 0.5,
+        "features": np.column_stack([np.ones(states), np.cos(angles), np.sin(angles)]) / np.sqrt(2),
+    }

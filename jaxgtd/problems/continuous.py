@@ -1,0 +1,139 @@
+"""Problems on continuous states: pure `reset` and `step` functions with a feature map."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgtd.kernels.features import fourier_features, radial_features
+from jaxgtd.kernels.parameters import Parameters
+from jaxgtd.problems.finite import FiniteProblem, finite_problem
+from jaxgtd.values import choice, count, number, settle
+
+
+@runtime_checkable
+class Environment(Protocol):
+    """A frozen dataclass whose fields are its sweep keys. A state is any pytree of arrays.
+
+    It may also have:
+
+    - `action_features(state)`, [A, d], in place of `features` in a block for each action;
+    - `behaviour(state)` and `target(state)`, [A] probabilities, by default uniform and equal;
+    - `time_limit`, a number of steps after which an episode is cut off, or 0;
+    - `episodic = False` if no step terminates, which saves a `reset` on each step;
+    - `discretise()`, a finite problem whose exact answers stand for this one's.
+    """
+
+    @property
+    def actions(self) -> int: ...
+
+    @property
+    def discount(self) -> float: ...
+
+    def reset(self, key: Array) -> Any:
+        """Return an episode's first state."""
+
+    def step(self, state: Any, action: Array, key: Array) -> tuple[Any, Any, Any]:
+        """Return the next state, the reward and whether the episode has terminated."""
+
+    def features(self, state: Any) -> Array:
+        """Return the state's [d] features."""
+
+
+@dataclass(frozen=True)
+class Circle(Parameters):
+    """An angle that moves by ±`stride` plus noise, or with chance `jump` to anywhere."""
+
+    jump: float = 0.5
+    stride: float = 0.5
+    noise: float = 0.5
+    discount: float = 0.5
+
+    actions: ClassVar[int] = 2
+    episodic: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            jump=number("jump", self.jump, least=0, most=1),
+            stride=number("stride", self.stride, least=-np.pi, most=np.pi),
+            noise=number("noise", self.noise, least=0.05, most=np.pi),
+            discount=number("discount", self.discount, least=0, below=1),
+        )
+
+    def reset(self, key: Array) -> Array:
+        return 2 * np.pi * jax.random.uniform(key, dtype=jnp.result_type(self.jump))
+
+    def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Array, bool]:
+        coin, draw = jax.random.uniform(key, (2,), state.dtype)
+        # Only one of the two moves is made, so they can share a draw. Half a grid step centres it.
+        centred = 2 * draw - 1 + jnp.finfo(state.dtype).eps
+        shift = self.stride * (2 * action - 1).astype(state.dtype)
+        moved = state + shift + self.noise * 2**0.5 * jax.lax.erf_inv(centred)
+        moved -= 2 * np.pi * jnp.floor(moved / (2 * np.pi))
+        return jnp.where(coin < self.jump, 2 * np.pi * draw, moved), (1 + jnp.cos(state)) / 2, False
+
+    def features(self, state: Array) -> Array:
+        return jnp.stack([jnp.ones_like(state), jnp.cos(state), jnp.sin(state)]) * 0.5**0.5
+
+    def discretise(self, nodes: int | None = None) -> FiniteProblem:
+        """Return the trapezoid rule on equally spaced angles, as a finite problem.
+
+        The rule converges geometrically on smooth periodic functions. With the default nodes the
+        fixed point of a softmax of inverse temperature up to 10 is good to 1e-10.
+        """
+        nodes = nodes or max(64, int(np.ceil(16 / self.noise)))
+        angles = 2 * np.pi * np.arange(nodes) / nodes
+        shifts = self.stride * np.array([-1, 1])
+        offsets = angles[None, None, :] - angles[:, None, None] - shifts[None, :, None]
+        turns = 2 * np.pi * np.arange(-6, 7)
+        density = np.exp(-0.5 * ((offsets[..., None] + turns) / self.noise) ** 2).sum(axis=-1)
+        moves = density / density.sum(axis=-1, keepdims=True)
+        return finite_problem(
+            self.jump / nodes + (1 - self.jump) * moves,
+            (1 + np.cos(angles)) / 2,
+            self.discount,
+            features=np.column_stack([np.ones(nodes), np.cos(angles), np.sin(angles)]) / np.sqrt(2),
+        )
+
+
+@dataclass(frozen=True)
+class MountainCar(Parameters):
+    """A weak car in a valley (Moore, 1990); `basis` is fourier or radial, (order + 1)² features."""
+
+    basis: str = "fourier"
+    order: int = 3
+    discount: float = 1.0
+    time_limit: int = 0
+
+    actions: ClassVar[int] = 3
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            basis=choice("basis", self.basis, ("fourier", "radial")),
+            order=count("order", self.order, most=35),
+            discount=number("discount", self.discount, least=0, most=1),
+            time_limit=count("time_limit", self.time_limit, least=0),
+        )
+
+    def reset(self, key: Array) -> Array:
+        position = jax.random.uniform(key, (), jnp.result_type(self.discount), -0.6, -0.4)
+        return jnp.stack([position, jnp.zeros_like(position)])
+
+    def step(self, state: Array, action: Array, key: Array) -> tuple[Array, float, Array]:
+        position, velocity = state
+        push = 0.001 * (action - 1).astype(state.dtype) - 0.0025 * jnp.cos(3 * position)
+        velocity = jnp.clip(velocity + push, -0.07, 0.07)
+        position = position + velocity
+        velocity = jnp.where(position <= -1.2, 0, velocity)
+        return jnp.stack([jnp.maximum(position, -1.2), velocity]), -1.0, position >= 0.5
+
+    def features(self, state: Array) -> Array:
+        point = jnp.stack([(state[0] + 1.2) / 1.7, (state[1] + 0.07) / 0.14])
+        if self.basis == "fourier":
+            return fourier_features(point, self.order)
+        return radial_features(point, self.order + 1, 0.5 / self.order)

@@ -1,0 +1,178 @@
+"""Convex-concave saddle problems whose samples follow a Markov chain."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgtd import limits
+from jaxgtd.errors import InputError
+from jaxgtd.kernels.parameters import Parameters
+from jaxgtd.kernels.projection import project_l2
+from jaxgtd.kernels.transition import dot
+from jaxgtd.problems import arrays
+from jaxgtd.problems.arrays import Floats
+from jaxgtd.problems.finite import FiniteProblem, finite_problem
+from jaxgtd.values import count, number, settle, shown
+
+Objective = Callable[[Array, Array, Any], Array]
+
+
+@dataclass(frozen=True)
+class Ball(Parameters):
+    """The points within `radius` of the origin."""
+
+    radius: float
+
+    def __post_init__(self) -> None:
+        settle(self, radius=number("radius", self.radius, above=0))
+
+    def project(self, point: Array) -> Array:
+        return project_l2(point, self.radius)
+
+
+@dataclass(frozen=True)
+class Box(Parameters):
+    """The points between `low` and `high`: numbers, or one for each coordinate."""
+
+    low: Any
+    high: Any
+
+    def __post_init__(self) -> None:
+        low = arrays.finite("low", arrays.numeric("low", self.low))
+        high = arrays.finite("high", arrays.numeric("high", self.high))
+        if (
+            max(low.ndim, high.ndim) > 1
+            or len({low.size, high.size} - {1}) > 1
+            or (low > high).any()
+        ):
+            raise InputError("a box needs numbers or vectors of one length, with low ≤ high.")
+        settle(self, low=low, high=high)
+
+    def project(self, point: Array) -> Array:
+        return jnp.clip(point, self.low, self.high)
+
+
+Domain = Ball | Box | None
+
+
+@dataclass(frozen=True, eq=False)
+class SaddleProblem:
+    """min over x of max over y of E L(x, y, sample). Build one with `saddle_problem`."""
+
+    objective: Objective
+    samples: Any
+    chain: FiniteProblem  # state i yields row i of the samples
+    x_size: int
+    y_size: int
+    x_domain: Domain
+    y_domain: Domain
+    initial_weights: Floats | None
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.chain.notes
+
+
+def saddle_problem(
+    objective: Objective,
+    samples: Any,
+    transitions: Any,
+    *,
+    x_size: int,
+    y_size: int,
+    x_domain: Domain = None,
+    y_domain: Domain = None,
+    initial: Any = None,
+    initial_weights: Any = None,
+) -> SaddleProblem:
+    """Return the problem for a JAX function L(x, y, sample), convex in x and concave in y.
+
+    `samples` is an array, or a tuple or dict of arrays, with a row for each state of the chain
+    whose [N, N] matrix is `transitions`. The weights are x and y, end to end.
+    """
+    states = transitions.shape[0] if hasattr(transitions, "shape") else len(transitions)
+    chain = finite_problem(transitions, np.zeros(states), 0.0, initial=initial)
+    if chain.actions != 1:
+        raise InputError("transitions of a saddle problem must be [N, N].")
+    rows = jax.tree.map(
+        lambda leaf: arrays.finite("samples", arrays.numeric("samples", leaf)),
+        samples,
+        is_leaf=lambda node: isinstance(node, list),
+    )
+    if {leaf.shape[:1] for leaf in jax.tree.leaves(rows)} != {(states,)}:
+        raise InputError(f"samples must have one row for each of the chain's {states} states.")
+    x_size = count("x_size", x_size, most=limits.FEATURES)
+    y_size = count("y_size", y_size, most=limits.FEATURES)
+    for name, domain, size in (("x_domain", x_domain, x_size), ("y_domain", y_domain, y_size)):
+        if not isinstance(domain, Domain):
+            raise InputError(f"{name} must be a Ball, a Box or None, not {shown(domain)}.")
+        if isinstance(domain, Box) and {domain.low.size, domain.high.size} - {1, size}:
+            raise InputError(f"{name} must have 1 or {size} values at each end.")
+    if initial_weights is not None:
+        initial_weights = arrays.vector("initial_weights", initial_weights, x_size + y_size)
+    return SaddleProblem(
+        objective, rows, chain, x_size, y_size, x_domain, y_domain, initial_weights
+    )
+
+
+def metropolis_chain(stationary: Any, second_eigenvalue: float) -> Floats:
+    """Return a Metropolis-Hastings matrix with the given stationary law π and second eigenvalue λ.
+
+    Proposals are independent draws from q = (1 − λ)π + λν, where ν is π restricted to the first
+    half of the states. Such a chain's second eigenvalue is 1 − min(q/π) (Liu, 1996), which is λ.
+    """
+    law = arrays.vector("stationary", stationary)
+    if law.size < 2 or (law <= 0).any():
+        raise InputError("stationary must give at least 2 states, each a positive probability.")
+    arrays.check_size("the chain", law.size, law.size)
+    slowness = number("second_eigenvalue", second_eigenvalue, least=0, below=1)
+    law = law / law.sum()
+    half = law * (np.arange(law.size) < law.size // 2)
+    proposal = (1 - slowness) * law + slowness * half / half.sum()
+    worth = law / proposal
+    moves = proposal * np.minimum(1, worth[None, :] / worth[:, None])
+    return moves + np.diag((proposal - moves).sum(axis=1))
+
+
+def _wang_objective(x: Array, y: Array, sample: tuple[Array, Array]) -> Array:
+    matrix, offset = sample
+    return dot(offset - dot(matrix, x[None]), y) + (dot(x, x) - dot(y, y)) / 2
+
+
+def wang(
+    second_eigenvalue: float = 0.634,
+    states: int = 1001,
+    size: int = 10,
+    noise: float = 1.0,
+    radius: float = 10.0,
+    instance: int = 0,
+) -> SaddleProblem:
+    """The saddle problem ⟨b − Ax, y⟩ + ½‖x‖² − ½‖y‖² of Wang et al. (2017), on a Markov chain."""
+    states, size = count("states", states, least=2, most=4000), count("size", size, most=100)
+    noise = number("noise", noise, least=0)
+    random = np.random.RandomState(count("instance", instance, least=0, most=2**32 - 1))
+    law = random.uniform(0.5, 1.5, states)
+    law /= law.sum()
+    # The chain is slow only between its two halves, so mixing matters only if their means differ.
+    side = np.where(np.arange(states) < states // 2, 1.0, -1.0)
+
+    def draw(*shape: int) -> Floats:
+        mean, contrast = random.standard_normal((2, *shape))
+        scatter = np.multiply.outer(side, contrast) + random.standard_normal((states, *shape))
+        return (mean + noise * (scatter - np.tensordot(law, scatter, 1))) / np.sqrt(size)
+
+    return saddle_problem(
+        _wang_objective,
+        (draw(size, size), draw(size)),
+        metropolis_chain(law, second_eigenvalue),
+        x_size=size,
+        y_size=size,
+        x_domain=Ball(radius),
+        y_domain=Ball(radius),
+        initial=law,
+    )

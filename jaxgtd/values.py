@@ -1,0 +1,105 @@
+"""Checks of single settings, as people type them. They run on the host, never under a trace."""
+
+import math
+import reprlib
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxgtd.errors import InputError, suggestion
+
+_SPELLINGS = {"behavior": "behaviour", "regularization": "regularisation"}
+
+
+def shown(value: object) -> str:
+    """Return a short form of a value for a message."""
+    if isinstance(value, str):
+        return f'"{value[:80]}"'
+    return reprlib.repr(value.item() if isinstance(value, np.generic) else value)
+
+
+def canonical(word: object) -> str:
+    """Return a key or name in the one spelling that the package uses."""
+    text = str(word).strip().lower().replace("-", "_")
+    return _SPELLINGS.get(text, text)
+
+
+def choice(name: str, value: object, choices: Iterable[str]) -> str:
+    """Return the one of `choices` that `value` spells."""
+    known = {canonical(option): option for option in choices}
+    if not isinstance(value, str) or canonical(value) not in known:
+        hint = suggestion(canonical(value), known.values())
+        raise InputError(f"{name} cannot be {shown(value)}. {hint}")
+    return known[canonical(value)]
+
+
+def settings(table: object, known: Iterable[str]) -> dict[str, Any]:
+    """Return `table` with its keys spelt as in `known`. Unknown and repeated keys are refused."""
+    if not isinstance(table, Mapping):
+        raise InputError(f"expected a table of settings, not {shown(table)}.")
+    exact = list(known)
+    names = {canonical(name): name for name in exact}
+    result: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key if key in exact else names.get(canonical(key))
+        if name is None:
+            hint = suggestion(canonical(key), exact)
+            raise InputError(f"there is no setting {shown(key)}. {hint}")
+        if name in result:
+            raise InputError(f"{shown(name)} is given twice, in two spellings. Keep one.")
+        result[name] = value
+    return result
+
+
+def _real(name: str, value: Any, kind: str) -> Real:
+    if getattr(value, "shape", None) == ():
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, Real) or value != value:
+        raise InputError(f"{name} must be {kind}, not {shown(value)}.")
+    return value
+
+
+def number(
+    name: str,
+    value: Any,
+    *,
+    least: float = -math.inf,
+    most: float = math.inf,
+    above: float = -math.inf,
+    below: float = math.inf,
+) -> float:
+    """Return `value` as a finite float within the given ends."""
+    if hasattr(value, "aval") and hasattr(value, "_trace"):
+        return value  # a tracer: someone is differentiating or batching over this setting
+    given: Any = _real(name, value, "a number")
+    if abs(given) > 1e300:
+        raise InputError(f"{name} must be finite, not {shown(given)}.")
+    if not (least <= given <= most and above < given < below):
+        ends = {"at least": least, "above": above, "at most": most, "below": below}
+        wanted = " and ".join(f"{word} {end:g}" for word, end in ends.items() if math.isfinite(end))
+        raise InputError(f"{name} must be {wanted}, not {shown(given)}.")
+    return float(given)
+
+
+def count(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int:
+    """Return `value` as an int. A float that is whole, such as 1e6, is one."""
+    given: Any = _real(name, value, "a whole number")
+    if given > most:
+        raise InputError(f"{name} is {shown(given)}, over the limit of {most:,}.")
+    if given < least or given != int(given):
+        raise InputError(f"{name} must be a whole number from {least} up, not {shown(given)}.")
+    return int(given)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise InputError(f"{name} must be true or false, not {shown(value)}.")
+    return bool(value)
+
+
+def settle(instance: object, **fields: object) -> None:
+    """Store checked values on a frozen dataclass, from its `__post_init__`."""
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
