@@ -3,6 +3,22 @@
 Importing this loads neither JAX nor matplotlib. The plots are in `jaxgtd.analysis.plots`.
 """
 
+from jaxgtd.analysis.comparisons import best_step_size, compare, mean_curve, quantiles
 from jaxgtd.analysis.rates import find_plateau, fit_rate, local_slopes
+from jaxgtd.analysis.references import log_cubed_over_t, o1, o2
+from jaxgtd.analysis.verdicts import judge_rate, ratio_to
 
-__all__ = ["find_plateau", "fit_rate", "local_slopes"]
+__all__ = [
+    "best_step_size",
+    "compare",
+    "find_plateau",
+    "fit_rate",
+    "judge_rate",
+    "local_slopes",
+    "log_cubed_over_t",
+    "mean_curve",
+    "o1",
+    "o2",
+    "quantiles",
+    "ratio_to",
+]

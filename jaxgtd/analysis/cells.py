@@ -18,6 +18,7 @@ Labels = dict[str, Any]
 # These describe a cell's chain. They follow from its settings, so they do not name it.
 DERIVED = ("second_eigenvalue", "mixing_time")
 REWARDS = ("reward_per_step", "return_per_episode")
+SCALES = ("scale", "step_size_scale", "step_size.scale")  # two words where names collide
 
 
 def as_numbers(values: Any, name: str) -> NDArray[Any]:
@@ -149,8 +150,7 @@ def describe(labels: Mapping[str, Any]) -> str:
 
 def scale_name(errors: xr.DataArray) -> str | None:
     """Return the coordinate that holds the step size's scale, if it is swept."""
-    names = ("scale", "step_size_scale", "step_size.scale")
-    return next((k for k in names if k in errors.coords and errors[k].ndim == 1), None)
+    return next((k for k in SCALES if k in errors.coords and errors[k].ndim == 1), None)
 
 
 def gather(

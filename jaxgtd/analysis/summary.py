@@ -217,7 +217,7 @@ def _exponent(row: Row) -> str:
     if math.isnan(row.exponent):
         return ""
     margin = row.exponent_high - row.exponent
-    text = f"{row.exponent:z.2f}" + ("" if math.isnan(margin) else f" ±{margin:.2f}")
+    text = f"{row.exponent:z.2f}" + ("" if math.isnan(margin) else f" ±{max(margin, 0.01):.2f}")
     return text + ("*" if row.plateau else " ")
 
 

@@ -1,0 +1,213 @@
+"""Means and quantiles across seeds, paired comparisons of cells, and the best step size."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import bdtr
+
+from jaxgtd.analysis.cells import (
+    REWARDS,
+    as_errors,
+    as_number,
+    as_numbers,
+    axes_of,
+    gather,
+    indices,
+    scale_name,
+)
+from jaxgtd.analysis.curves import Curve, best_of, check_criterion, curves_of, grouped, scored
+from jaxgtd.analysis.sample import PIECE, Sample, critical, mean_interval, read, read_block
+from jaxgtd.errors import InputError
+
+
+def mean_curve(errors: Any, *, steps: Any = None, confidence: float = 0.95) -> xr.Dataset:
+    """Return the `mean` over seeds at each checkpoint, from `low` to `high`, and `diverged`.
+
+    The interval holds for each checkpoint on its own, and allows for skewed errors.
+    """
+    errors = as_errors(errors, steps)
+    confidence = as_number(confidence, "confidence", above=0, below=1)
+    cells = []
+    for index in indices(errors):
+        sample = _read(errors, index)
+        mean, low, high = mean_interval(sample, confidence)
+        cells.append({"mean": mean, "low": low, "high": high, "diverged": sample.diverged})
+    return gather(errors, cells)
+
+
+def quantiles(errors: Any, levels: Any = (0.05, 0.5, 0.95), *, steps: Any = None) -> xr.Dataset:
+    """Return each `quantile` across seeds over (axes..., level, step), from `low` to `high`.
+
+    The 95% interval is a pair of order statistics, so it assumes nothing of the errors' law. An end
+    that too few seeds cannot give is infinite. A diverged run counts as +inf.
+    """
+    errors = as_errors(errors, steps)
+    levels = np.atleast_1d(as_numbers(levels, "levels")).astype(float)
+    if levels.ndim > 1 or not levels.size or not ((levels > 0) & (levels < 1)).all():
+        raise InputError(
+            f"levels must be a list of numbers between 0 and 1, not {levels.tolist()}."
+        )
+    seeds, width = errors.sizes["seed"], errors.sizes["step"]
+    ranks = np.empty((3, len(levels)), dtype=int)  # from 1; 0 and seeds + 1 stand for -inf and inf
+    for column, level in enumerate(levels):
+        below = bdtr(np.arange(seeds + 1), seeds, level)
+        ranks[0, column] = max(1, np.ceil(level * seeds - 1e-9))
+        ranks[1:, column] = np.searchsorted(below, [0.025, 0.975]) + np.array([0, 1])
+    cells, stride = [], max(1, 4 * PIECE // seeds)
+    for index in indices(errors):
+        found, absent = np.empty((*ranks.shape, width)), True
+        for start in range(0, width, stride):
+            block = read_block(errors, index, step=slice(start, start + stride))
+            absent = absent and bool(np.isnan(block).all())
+            ordered = np.sort(np.where(np.isnan(block), np.inf, block), axis=0)
+            found[..., start : start + stride] = ordered[ranks.clip(1, seeds) - 1]
+        found[ranks == 0], found[ranks > seeds] = -np.inf, np.inf
+        found *= np.nan if absent else 1.0
+        cells.append(dict(zip(("quantile", "low", "high"), found, strict=True)))
+    return gather(errors, cells, ("level", "step")).assign_coords(level=levels)
+
+
+def compare(first: Any, second: Any, *, steps: Any = None, confidence: float = 0.95) -> xr.Dataset:
+    """Compare two cells seed by seed at each checkpoint, so that the noise they share cancels.
+
+    `first` may hold many cells, and `second` the same ones or a baseline for them. A plain list
+    with one value for each seed is one checkpoint, and then the result has no `step`.
+
+    Returns:
+        `difference`, the mean of first − second, from `low` to `high`; `ratio`, of the two means,
+        from `ratio_low` to `ratio_high`; `verdict`, whether `first` is "lower", "higher" or
+        "inconclusive"; and `diverged`, the count of such runs in both. Where one side's mean alone
+        is infinite, that decides.
+    """
+    confidence = as_number(confidence, "confidence", above=0, below=1)
+    pair = {"first": first, "second": second}
+    if single := all(_is_one_checkpoint(values, name) for name, values in pair.items()):
+        pair, steps = {name: np.asarray(values)[:, None] for name, values in pair.items()}, [0]
+    first, second = (as_errors(values, steps, name) for name, values in pair.items())
+    for dim in second.dims:
+        if second.sizes[dim] != first.sizes.get(dim) or (
+            dim in first.coords
+            and dim in second.coords
+            and not np.array_equal(first[dim].values, second[dim].values)
+        ):
+            raise InputError(
+                f'first and second differ along "{dim}". A paired comparison needs the same seeds'
+                " and steps in both, and each axis of second in first."
+            )
+    cells = []
+    for index in indices(first):
+        ours, theirs = _read(first, index), _read(second, index)
+        cell = _paired(ours, theirs, confidence)
+        cells.append({**cell, "diverged": ours.diverged + theirs.diverged})
+    compared = gather(first, cells)
+    return compared.isel(step=0, drop=True) if single else compared
+
+
+def _is_one_checkpoint(values: Any, name: str) -> bool:
+    return not isinstance(values, xr.DataArray | xr.Dataset) and as_numbers(values, name).ndim == 1
+
+
+def _read(errors: xr.DataArray, index: dict[str, int]) -> Sample:
+    return read(errors, index, skip_nan=errors.name in REWARDS)
+
+
+def _paired(first: Sample, second: Sample, confidence: float) -> dict[str, Any]:
+    with np.errstate(all="ignore"):
+        t = critical(np.minimum(first.groups, second.groups), confidence)
+        difference, ratio = first.mean - second.mean, first.mean / second.mean
+        margin = t * np.linalg.norm(first.shares - second.shares, axis=0)
+        relative = first.shares / first.mean - second.shares / second.mean
+        factor = np.exp(t * np.linalg.norm(relative, axis=0))
+        ratio = np.where((first.mean >= 0) & (second.mean >= 0), ratio, np.nan)
+        margin = np.where(np.isinf(difference), 0.0, margin)
+        low, high = difference - margin, difference + margin
+        return {
+            "verdict": np.select([high < 0, low > 0], ["lower", "higher"], "inconclusive"),
+            "difference": difference,
+            "low": low,
+            "high": high,
+            "ratio": ratio,
+            "ratio_low": ratio / factor,
+            "ratio_high": ratio * factor,
+        }
+
+
+def best_step_size(
+    errors: Any,
+    *,
+    steps: Any = None,
+    scales: Any = None,
+    criterion: str = "final",
+    higher_is_better: bool | None = None,
+) -> xr.Dataset:
+    """Return the best `scale` for each algorithm, case or combination of the other axes.
+
+    Args:
+        errors: A `DataArray` with a `scale` coordinate, or a [scale, seed, step] array with
+            `scales` and `steps`.
+        criterion: "final", the last checkpoint, or "mean", the average over all of them.
+        higher_is_better: By default, true only of jaxgtd's two reward metrics.
+
+    Returns:
+        `scale`; its `score`, from `low` to `high`; `clear`, whether it beats every other scale
+        in a paired comparison at 95%; `at_edge`, whether it is the least or greatest tried; and
+        `diverged`, its count of such runs, which is 0 unless every scale has some. The score of a
+        winner is a little flattering: measure it again with another root seed.
+    """
+    errors, scale = with_scales(errors, steps, scales)
+    check_criterion(criterion)
+    higher = errors.name in REWARDS if higher_is_better is None else higher_is_better
+    curves = curves_of(errors, skip_nan=errors.name in REWARDS)
+    groups = grouped((curve for curve in curves if scale in curve.labels), scale)
+    if not groups:
+        raise InputError("Every value of errors is NaN, so no step size is best.")
+    cells = [_best(errors, group, scale, criterion, higher) for _, group in groups]
+    along = str(errors[scale].dims[0])
+    if along == scale:
+        missing = {"scale": np.nan, "score": np.nan, "low": np.nan, "high": np.nan}
+        missing |= {"clear": False, "at_edge": False, "diverged": 0}
+        rest = errors.isel({along: 0}, drop=True)
+        keys = (tuple(group[0].index[axis] for axis in axes_of(rest)) for _, group in groups)
+        found = dict(zip(keys, cells, strict=True))
+        return gather(rest, [found.get(tuple(i.values()), missing) for i in indices(rest)])
+    # Cases with axes of their own make no grid, so the answers lie along one dimension too.
+    names = list(dict.fromkeys(name for labels, _ in groups for name in labels))
+    dim = names[0] if len(names) == 1 and all(labels for labels, _ in groups) else along
+    blank = {name: "" if errors[name].dtype.kind in "OUT" else np.nan for name in names}
+    coords = {k: (dim, [labels.get(k, blank[k]) for labels, _ in groups]) for k in names}
+    return xr.Dataset({k: (dim, [cell[k] for cell in cells]) for k in cells[0]}, coords)
+
+
+def with_scales(errors: Any, steps: Any, scales: Any) -> tuple[xr.DataArray, str]:
+    """Return `errors` with a coordinate of step sizes, and that coordinate's name."""
+    errors = as_errors(errors, steps)
+    if scales is not None:
+        scales, axes = as_numbers(scales, "scales"), axes_of(errors)
+        if not axes or scales.shape != (errors.sizes[axes[-1]],):
+            raise InputError(
+                f"scales has shape {scales.shape}, but errors has {errors.shape}."
+                " It is laid out as [scale, seed, step]."
+            )
+        errors = errors.assign_coords({axes[-1]: scales})
+        errors = errors if axes[-1] == "scale" else errors.rename({axes[-1]: "scale"})
+    if (scale := scale_name(errors)) is None:
+        raise InputError('errors has no "scale" axis. Sweep step_size.scale, or pass scales=.')
+    return errors, scale
+
+
+def _best(
+    errors: xr.DataArray, curves: list[Curve], scale: str, criterion: str, higher: bool
+) -> dict[str, Any]:
+    best = best_of(curves, criterion, higher)
+    ours = scored(_read(errors, best.index), criterion)
+    rivals = (scored(_read(errors, c.index), criterion) for c in curves if c is not best)
+    verdicts = [_paired(ours, rival, 0.95)["verdict"][0] for rival in rivals]
+    tried = [curve.labels[scale] for curve in curves]
+    return {
+        "scale": best.labels[scale],
+        **dict(zip(("score", "low", "high"), best.scores[criterion], strict=True)),
+        "clear": set(verdicts) == {"higher" if higher else "lower"},
+        "at_edge": best.labels[scale] in (min(tried), max(tried)),
+        "diverged": best.diverged,
+    }

@@ -1,0 +1,112 @@
+"""Mean curves with their bands, and the curves made from them: what plots draw."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import xarray as xr
+
+from jaxgtd.analysis.cells import REWARDS, Floats, Index, Labels, indices, labels_of
+from jaxgtd.analysis.sample import Sample, mean_interval, read
+from jaxgtd.errors import InputError
+
+CRITERIA = ("final", "mean")
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A mean and its 95% band over `x`, which is the step or the step size."""
+
+    labels: Labels
+    x: Floats
+    band: Floats  # [3, x]: the mean, then the ends of its interval
+    diverged: int
+    seeds: int
+    signed: bool
+    index: Index = field(default_factory=dict)
+    scores: dict[str, Floats] = field(default_factory=dict)  # a band's column for each criterion
+    overlays: dict[str, Floats] = field(default_factory=dict)  # references over the same x
+    note: str = ""  # shown with the curve's name
+
+    @property
+    def mean(self) -> Floats:
+        return self.band[0]
+
+    def over(self, reference: Floats) -> "Curve":
+        """Return this curve divided by `reference`, wherever that is positive."""
+        usable = np.isfinite(reference) & (reference > 0)
+        with np.errstate(over="ignore"):
+            return replace(self, band=self.band / np.where(usable, reference, np.nan), overlays={})
+
+
+def check_criterion(criterion: str) -> None:
+    if criterion not in CRITERIA:
+        raise InputError(f'criterion must be "final" or "mean", not {criterion!r}.')
+
+
+def is_logarithmic(metric: object, curves: Sequence[Curve]) -> bool:
+    positive = any((curve.mean > 0).any() for curve in curves)
+    return positive and metric not in REWARDS and not any(curve.signed for curve in curves)
+
+
+def scored(sample: Sample, criterion: str) -> Sample:
+    """Return the one number of each run by which step sizes are compared."""
+    last = np.flatnonzero(sample.groups)[-1:]
+    return sample.select(last) if criterion == "final" else sample.pooled()
+
+
+def curves_of(errors: xr.DataArray, *, skip_nan: bool) -> list[Curve]:
+    """Return the curve of every cell that has any value."""
+    curves = []
+    for index, labels in zip(indices(errors), labels_of(errors), strict=True):
+        sample = read(errors, index, skip_nan=skip_nan)
+        if not sample.absent:
+            scores = {k: np.ravel(mean_interval(scored(sample, k))) for k in CRITERIA}
+            band = np.array(mean_interval(sample))
+            counts = sample.diverged, sample.seeds
+            curves.append(Curve(labels, sample.steps, band, *counts, sample.signed, index, scores))
+    return curves
+
+
+def without(labels: Labels, *names: str | None) -> Labels:
+    return {name: value for name, value in labels.items() if name not in names}
+
+
+def grouped(curves: Iterable[Curve], *names: str | None) -> list[tuple[Labels, list[Curve]]]:
+    """Return the curves in groups whose labels differ only in `names`."""
+    groups: dict[tuple[object, ...], tuple[Labels, list[Curve]]] = {}
+    for curve in curves:
+        rest = without(curve.labels, *names)
+        groups.setdefault(tuple(rest.items()), (rest, []))[1].append(curve)
+    return list(groups.values())
+
+
+def best_of(curves: Sequence[Curve], criterion: str, higher_is_better: bool) -> Curve:
+    """Return the curve with the best score. One with a diverged run is the last resort."""
+
+    def rank(curve: Curve) -> tuple[int, float]:
+        score = curve.scores[criterion][0] * (-1 if higher_is_better else 1)
+        return curve.diverged, score if np.isfinite(score) else np.inf
+
+    return min(curves, key=rank)
+
+
+def sensitivity_curves(curves: Sequence[Curve], scale: str, criterion: str) -> list[Curve]:
+    """Return the score against the step size, for each combination of the other settings."""
+    lines = []
+    for labels, group in grouped((curve for curve in curves if scale in curve.labels), scale):
+        group.sort(key=lambda curve: curve.labels[scale])
+        x = np.array([curve.labels[scale] for curve in group], dtype=float)
+        band = np.array([curve.scores[criterion] for curve in group]).T
+        diverged, seeds = sum(c.diverged for c in group), sum(c.seeds for c in group)
+        lines.append(Curve(labels, x, band, diverged, seeds, any(c.signed for c in group)))
+    return lines
+
+
+def values_of(curves: Iterable[Curve]) -> dict[str, list[object]]:
+    """Return the distinct values of each setting, in the order in which they first appear."""
+    values: dict[str, dict[object, None]] = {}
+    for curve in curves:
+        for name, value in curve.labels.items():
+            values.setdefault(name, {})[value] = None
+    return {name: list(seen) for name, seen in values.items()}

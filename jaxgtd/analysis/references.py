@@ -1,0 +1,141 @@
+"""Curves that an error is compared with: the papers' orders, or a user's own."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from scipy.special import exprel
+
+from jaxgtd.analysis.cells import Floats, as_number, as_numbers, per_cell, steps_of
+from jaxgtd.errors import InputError, suggestion
+
+Schedule = Mapping[str, float] | Callable[[Any], Any]
+
+DEFAULTS = {"scale": None, "power": 0.0, "offset": 1.0, "horizon_power": 0.0}
+TERMS = 2**18  # the most step sizes made at once
+LONGEST = 10**9  # a function's step sizes are summed one by one, at about 10⁸ a second
+
+
+def log_cubed_over_t(steps: Any) -> Floats:
+    """Return ln³T / T, the order of the bound on SARSA's squared error in Zou et al. (2019)."""
+    horizon = as_numbers(steps, "steps").astype(float)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return np.log(horizon) ** 3 / horizon
+
+
+def o1(schedule: Schedule) -> Callable[[Any], Floats]:
+    """Return T ↦ Σα² / Σα over the first T step sizes: o₁ of Wang et al. (2017).
+
+    `schedule` is a function of t = 0, 1, ..., or a sweep's `step_size` mapping, which stands for
+    scale / (t + offset)^power / T^horizon_power.
+
+    >>> float(o1({"scale": 0.25})(1000))
+    0.25
+    """
+    return _order(schedule, 1.0)
+
+
+def o2(schedule: Schedule) -> Callable[[Any], Floats]:
+    """Return T ↦ √(Σα²) / Σα over the first T step sizes: o₂ of Wang et al. (2017).
+
+    `schedule` is as for `o1`.
+    """
+    return _order(schedule, 0.5)
+
+
+def _order(schedule: Schedule, root: float) -> Callable[[Any], Floats]:
+    settings = None if callable(schedule) else _settings(schedule)
+
+    def order(steps: Any) -> Floats:
+        horizons = as_numbers(steps, "steps").astype(float)
+        if not (np.isfinite(horizons) & (horizons >= 0)).all():
+            raise InputError("steps must be finite and not negative.")
+        counts = horizons.round().astype(np.int64).ravel()
+        with np.errstate(divide="ignore", invalid="ignore"):
+            if settings is None:
+                first, second = _sums(schedule, counts)
+            else:
+                first, second = _power_law_sums(counts, **settings)
+            return (second**root / first).reshape(horizons.shape)
+
+    return order
+
+
+def _settings(schedule: Any) -> dict[str, float]:
+    if not isinstance(schedule, Mapping):
+        raise InputError(
+            'A schedule is a function of t, or a mapping such as {"scale": 0.5, "power": 0.5},'
+            f" not {schedule!r}."
+        )
+    for key in schedule.keys() - DEFAULTS.keys():
+        raise InputError(f'A schedule has no setting "{key}". {suggestion(key, DEFAULTS)}')
+    if "scale" not in schedule:
+        raise InputError('A schedule needs a "scale".')
+    settings = {key: as_number(value, key) for key, value in {**DEFAULTS, **schedule}.items()}
+    as_number(settings["scale"], "scale", above=0)
+    if settings["power"]:
+        as_number(settings["offset"], "offset", above=0)
+    else:
+        settings["offset"] = 1.0
+    return settings
+
+
+def _sums(schedule: Any, counts: Any) -> Floats:
+    """Return Σα and Σα² over the first `counts` step sizes."""
+    longest = int(counts.max(initial=0))
+    if longest > LONGEST:
+        raise InputError(f"A function's step sizes are summed to {LONGEST:,} steps at most.")
+    sums, before = np.zeros((2, len(counts))), np.zeros((2, 1))
+    for start in range(0, longest, TERMS):
+        sizes = evaluate(schedule, np.arange(start, min(start + TERMS, longest), 1.0), "schedule")
+        if not (np.isfinite(sizes) & (sizes >= 0)).all():
+            raise InputError(
+                "The schedule's step sizes must be finite and not negative from t = 0."
+            )
+        running = before + np.cumsum([sizes, sizes**2], axis=1)
+        inside = (counts > start) & (counts <= start + TERMS)
+        sums[:, inside], before = running[:, counts[inside] - start - 1], running[:, -1:]
+    return sums
+
+
+def _power_law_sums(
+    counts: Any, scale: float, power: float, offset: float, horizon_power: float
+) -> Floats:
+    sums = _sums(lambda t: (t + offset) ** -power, np.minimum(counts, TERMS))
+    # Past the first terms, the midpoint rule's integral is the sum to 12 digits, at any horizon.
+    edge = TERMS + offset - 0.5
+    span = np.log((np.maximum(counts, TERMS) + offset - 0.5) / edge)
+    for row, times in enumerate((1, 2)):
+        rise = 1 - times * power
+        sums[row] += edge**rise * span * exprel(rise * span)
+        sums[row] *= (scale / counts.astype(float) ** horizon_power) ** times
+    return sums
+
+
+def evaluate(function: Callable[[Any], Any], points: Floats, name: str) -> Floats:
+    """Return a user's function at `points`, whether it takes an array or one number."""
+    try:
+        values = function(points)
+    except (TypeError, ValueError):  # it uses `math`, or branches on its argument
+        values = [function(point) for point in points.tolist()]
+    values = as_numbers(values, f"The values of {name}")
+    if values.shape not in ((), points.shape):
+        raise InputError(f"{name} must return one number for each step, not shape {values.shape}.")
+    return np.broadcast_to(values, points.shape).astype(float)
+
+
+def as_reference(reference: Any, errors: xr.DataArray, name: str = "reference") -> xr.DataArray:
+    """Return an exponent, a function of T or an array as values at the checkpoints of `errors`."""
+    steps = steps_of(errors)
+    values = np.full(len(steps), np.nan)
+    if callable(reference):
+        with np.errstate(all="ignore"):
+            values[steps > 0] = evaluate(reference, steps[steps > 0], name)
+    elif (isinstance(reference, xr.DataArray) and reference.ndim) or as_numbers(
+        reference, name
+    ).ndim:
+        return per_cell(reference, errors, name)
+    else:
+        values[steps > 0] = steps[steps > 0] ** as_number(reference, name)
+    return xr.DataArray(values, dims=["step"])

@@ -1,0 +1,56 @@
+"""The assertion that an error falls at a stated rate."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgtd.analysis.cells import Labels, describe, labels_of
+from jaxgtd.analysis.verdicts import FAIL, PASS, judge_rate
+
+LISTED = 10
+
+
+def assert_rate(
+    errors: Any,
+    *,
+    steps: Any = None,
+    exponent: float | None = None,
+    at_most: Any = None,
+    tolerance: float = 0.1,
+    window: Any = None,
+) -> None:
+    """Assert that in every cell the mean error falls as T^`exponent`, or `at_most` as slowly.
+
+    Args:
+        errors: A `DataArray` over `seed`, `step` and any axes, or a [seed, step] array.
+        steps: The number of updates made at each checkpoint, where `errors` does not say.
+        exponent: Passes when the whole 95% interval is within `tolerance` of it.
+        at_most: An exponent, a function of T or an array over the checkpoints. Passes when the
+            interval for the slope of error / reference lies below `tolerance`.
+        window: The (first, last) steps to fit. The default is that of `fit_rate`.
+
+    Raises:
+        AssertionError: If the rate does not hold, a run diverged, or the interval is too wide to
+            decide. It gives the measured value, its interval and the window.
+    """
+    __tracebackhide__ = True
+    judged = judge_rate(
+        errors, steps=steps, exponent=exponent, at_most=at_most, tolerance=tolerance, window=window
+    )
+    verdicts, reasons = (judged[name].values.ravel().tolist() for name in ("verdict", "reason"))
+    cells = zip(labels_of(judged["verdict"]), verdicts, reasons, strict=True)
+    require("The rate", list(cells))
+
+
+def require(subject: str, cells: Sequence[tuple[Labels, str, str]]) -> None:
+    """Raise unless every (labels, verdict, reason) passes. Failures are listed first."""
+    __tracebackhide__ = True
+    wrong = sorted((cell for cell in cells if cell[1] != PASS), key=lambda cell: cell[1] != FAIL)
+    if not wrong:
+        return
+    heading = f"{subject} {'does not hold' if wrong[0][1] == FAIL else 'is inconclusive'}"
+    if len(cells) == 1:
+        raise AssertionError(f"{heading}. {wrong[0][2]}")
+    lines = [f"{heading}: {len(wrong):,} of {len(cells):,} cells did not pass."]
+    lines += [f"  {describe(name)}: {verdict}. {why}" for name, verdict, why in wrong[:LISTED]]
+    lines += [f"  and {len(wrong) - LISTED:,} more."] * (len(wrong) > LISTED)
+    raise AssertionError("\n".join(lines))
