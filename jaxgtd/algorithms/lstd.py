@@ -21,7 +21,7 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class LSTD(Parameters):
-    """Solves the sampled equations: the least-squares reference, with no step size (Boyan, 2002)."""
+    """Solves the sampled equations: the least-squares reference, with no step (Boyan, 2002)."""
 
     trace_decay: float = 0.0
     regularisation: float = 1e-3
@@ -46,7 +46,8 @@ class LSTD(Parameters):
         sample = jnp.outer(trace.vector, slope), transition.reward * trace.vector
         return Sums(state.start, trace, average_add(state.sums, sample))
 
-    def fold(self, state: Sums) -> Sums:
+    @staticmethod
+    def _fold(state: Sums) -> Sums:
         return state._replace(sums=average_fold(state.sums))
 
     def estimate(self, state: Sums) -> Array:

@@ -87,7 +87,7 @@ def from_matrix(transitions: Any) -> tuple[Edges, Layout]:
 
 
 def from_list(edges: Any) -> tuple[Edges, Layout, bool]:
-    """Return edges from rows (state, action, next state, probability[, reward]), and if they pay."""
+    """Return edges from rows (state, action, next, probability[, reward]), and if they pay."""
     table = arrays.shaped("edges", edges, {"[edges, 4]": (None, 4), "[edges, 5]": (None, 5)})
     state, next_state = (arrays.indices("edges", table[:, i], limits.STATES) for i in (0, 2))
     action = arrays.indices("edges", table[:, 1], limits.ACTIONS)

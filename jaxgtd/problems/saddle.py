@@ -158,7 +158,7 @@ def wang(
     random = np.random.RandomState(count("instance", instance, least=0, most=2**32 - 1))
     law = random.uniform(0.5, 1.5, states)
     law /= law.sum()
-    # The chain is slow only between its two halves, so mixing matters only if their means differ.
+    # The two halves differ in their means, so that the chain's slowest mode carries noise.
     side = np.where(np.arange(states) < states // 2, 1.0, -1.0)
 
     def draw(*shape: int) -> Floats:

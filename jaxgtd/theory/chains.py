@@ -1,0 +1,146 @@
+"""The chain of states that a policy induces: its closed class, stationary law and period."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph, linalg
+
+from jaxgtd.errors import InputError, Unavailable
+from jaxgtd.problems.arrays import Floats, Ints
+from jaxgtd.problems.finite import FiniteProblem
+from jaxgtd.theory.linear import DENSE_STATES, resolve
+
+
+def gth(matrix: Floats) -> Floats:
+    """Return an irreducible chain's stationary law (Grassmann, Taksar and Heyman, 1985)."""
+    # GTH elimination never subtracts, so it stays accurate on nearly reducible chains.
+    work = matrix.copy()
+    size = len(work)
+    for last in range(size - 1, 0, -1):
+        # The earlier eliminations reach a row and a column only when their turn comes.
+        done = slice(last + 1, size)
+        work[last, :last] += work[last, done] @ work[done, :last]
+        work[:last, last] += work[:last, done] @ work[done, last]
+        work[:last, last] /= work[last, :last].sum()
+    law = np.ones(size)
+    for state in range(1, size):
+        law[state] = law[:state] @ work[:state, state]
+        law[: state + 1] /= law[: state + 1].sum()  # a strong drift would overflow
+    return law
+
+
+@dataclass(frozen=True, eq=False)
+class Chain:
+    """States under an [S, A] policy. A terminal edge leads to a fresh draw from `initial`."""
+
+    problem: FiniteProblem
+    policy: Floats
+
+    @cached_property
+    def chances(self) -> Floats:
+        """Each edge's probability given its state."""
+        return self.problem.edge_chances(self.policy)
+
+    @cached_property
+    def _graph(self) -> sparse.csr_array:
+        """The moves, with restarts through an extra state S: spelt out they could fill S × S."""
+        edges, hub = self.problem.edges, self.problem.states
+        starts = np.flatnonzero(self.problem.initial)
+        rows = np.concatenate([edges.state, np.full(starts.size, hub)])
+        columns = np.concatenate([np.where(edges.terminal, hub, edges.next_state), starts])
+        chances = np.concatenate([self.chances, self.problem.initial[starts]])
+        graph = sparse.csr_array((chances, (rows, columns)), shape=(hub + 1, hub + 1))
+        graph.eliminate_zeros()
+        return graph
+
+    @cached_property
+    def reachable(self) -> Ints:
+        """The states that a run can visit, in order."""
+        found = csgraph.breadth_first_order(
+            self._graph, self.problem.states, return_predecessors=False
+        )
+        return np.sort(found)[:-1]
+
+    @cached_property
+    def _closed(self) -> Ints:
+        """The one closed class that a run reaches, with the extra state if episodes recur."""
+        _, labels = csgraph.connected_components(self._graph, connection="strong")
+        rows, columns = self._graph.nonzero()
+        leaking = labels[rows][labels[rows] != labels[columns]]
+        closed = np.setdiff1d(labels[self.reachable], leaking)
+        if closed.size > 1:
+            first, second = sorted(int(np.argmax(labels == label)) for label in closed[:2])
+            raise InputError(
+                f"states {first} and {second} lie in two closed classes that can both be reached "
+                "from the start, so runs have no single limit. Set `initial`, or join them."
+            )
+        return np.flatnonzero(labels == closed[0])
+
+    @property
+    def recurrent(self) -> Ints:
+        return self._closed[self._closed < self.problem.states]
+
+    @cached_property
+    def stationary(self) -> Floats:
+        moves = self._graph[self._closed][:, self._closed]
+        if self._closed.size <= DENSE_STATES:
+            weights = gth(moves.toarray())
+        else:
+            # Expected visits between returns to one state. A much visited one keeps them small.
+            guess = np.ones(self._closed.size)
+            for _ in range(100):
+                guess += guess @ moves
+            pivot = int(np.argmax(guess))
+            others = np.delete(np.arange(self._closed.size), pivot)
+            visits = resolve(moves[others][:, others].T, moves[[pivot]].toarray()[0, others])
+            weights = np.insert(np.maximum(visits, 0), pivot, 1.0)
+        law = np.zeros(self.problem.states + 1)
+        law[self._closed] = weights
+        return law[:-1] / law[:-1].sum()
+
+    @property
+    def edge_law(self) -> Floats:
+        """The stationary probability of each edge."""
+        return self.stationary[self.problem.edges.state] * self.chances
+
+    def matrix(self, states: Ints) -> Floats:
+        """Return the dense transition matrix among `states`, restarts included."""
+        if states.size > DENSE_STATES:
+            raise Unavailable(f"it needs a dense matrix, so at most {DENSE_STATES:,} states.")
+        rows = self._graph[states]
+        restarts = rows[:, [self.problem.states]].toarray() * self.problem.initial[states]
+        return rows[:, states].toarray() + restarts
+
+    @cached_property
+    def period(self) -> int:
+        # Passing through the extra state takes no time: it costs half, as does entering it.
+        hub, moves = self.problem.states, self._graph[self._closed][:, self._closed].tocoo()
+        through = (self._closed[moves.row] == hub) | (self._closed[moves.col] == hub)
+        lengths = np.where(through, 1, 2)
+        depth = csgraph.dijkstra(sparse.csr_array((lengths, moves.coords), moves.shape), indices=0)
+        slack = (depth[moves.row] + lengths - depth[moves.col]).astype(np.int64)
+        return int(np.gcd.reduce(slack)) // 2
+
+    @cached_property
+    def eigenvalues(self) -> np.ndarray:
+        """The closed class's eigenvalues other than 1: all of them, or the largest few."""
+        states = self.recurrent
+        law = self.stationary[states]
+        if states.size <= DENSE_STATES:
+            return np.linalg.eigvals(self.matrix(states) - law)
+        rows, initial = self._graph[states], self.problem.initial[states]
+        moves, ending = rows[:, states], rows[:, [self.problem.states]].toarray()[:, 0]
+        deflated = linalg.LinearOperator(
+            moves.shape, lambda x: moves @ x + ending * (initial @ x) - law @ x, dtype=float
+        )
+        start = np.cos(np.arange(states.size) ** 2.0)
+        try:
+            return linalg.eigs(
+                deflated, 1, v0=start, maxiter=10, tol=1e-4, return_eigenvectors=False
+            )
+        except linalg.ArpackNoConvergence:
+            raise Unavailable(
+                f"with over {DENSE_STATES:,} states it is found only if it stands apart from the rest."
+            ) from None

@@ -1,0 +1,28 @@
+"""Sparse linear systems of the form (I − P) x = b, at any size."""
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import linalg
+
+from jaxgtd.problems.arrays import Floats
+
+# The most states for which a dense states-by-states array is made.
+DENSE_STATES = 2_000
+
+
+def resolve(moves: sparse.sparray, right: Floats) -> Floats:
+    """Return (I − moves)⁻¹ right, for a non-negative matrix whose powers vanish."""
+    size = moves.shape[0]
+    system = sparse.csr_array(sparse.eye_array(size) - moves)
+    if size <= DENSE_STATES:
+        return np.linalg.solve(system.toarray(), right)
+    # A well-connected chain fills a factorisation in, but a Krylov method converges on it at once.
+    # A chain that defeats the Krylov method mixes slowly, so it has small cuts and factorises well.
+    columns = []
+    for column in right.reshape(size, -1).T:
+        found, unfinished = linalg.lgmres(system, column, rtol=1e-13, maxiter=30)
+        scale = np.linalg.norm(found) + np.linalg.norm(column)
+        if unfinished and np.linalg.norm(system @ found - column) > 1e-14 * scale:
+            return linalg.splu(system.tocsc()).solve(right)
+        columns.append(found)
+    return np.stack(columns, axis=1).reshape(right.shape)

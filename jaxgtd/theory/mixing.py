@@ -1,0 +1,100 @@
+"""How fast a stream of samples forgets its past."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxgtd.errors import Unavailable
+from jaxgtd.problems.arrays import Floats
+from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.linear import DENSE_STATES
+from jaxgtd.values import number
+
+_DOUBLINGS = 40
+
+
+@dataclass(frozen=True, eq=False)
+class Mixing:
+    """The chain of samples. A sample is an edge, or in a saddle problem a state."""
+
+    chain: Chain
+    independent: bool = False
+    hold: float = 0.0
+    samples_are_states: bool = False
+
+    @property
+    def period(self) -> int:
+        return 1 if self.independent or self.hold > 0 else self.chain.period
+
+    @property
+    def second_eigenvalue(self) -> float:
+        """The largest modulus among the eigenvalues other than 1."""
+        if self.independent:
+            return self.hold
+        if self.period > 1:
+            return 1.0
+        if self.hold > 0 and self.chain.recurrent.size > DENSE_STATES:
+            raise Unavailable(f"with `hold` it needs at most {DENSE_STATES:,} states.")
+        return min(1.0, float(np.abs(self.hold + (1 - self.hold) * self.chain.eigenvalues).max()))
+
+    def time(self, tolerance: float = 0.5) -> float:
+        """Return τ(η): the fewest steps after which any sample's successor is within η in L¹.
+
+        It is 1 for independent samples, and infinite for a periodic chain.
+        """
+        tolerance = number("tolerance", tolerance, least=1e-12)
+        if self.independent:
+            law = self.chain.stationary if self.samples_are_states else self.chain.edge_law
+            furthest = 2 * (1 - law[law > 0].min())
+            if self.hold == 0 or furthest <= tolerance:
+                return 1.0
+            return float(math.ceil(math.log(tolerance / furthest) / math.log(self.hold) - 1e-12))
+        if self.period > 1:
+            return math.inf
+        # The distance never grows, so double the lag until it is small and then bisect.
+        spans = self._spans
+        level = 0
+        while self._distance(*spans[level]) > tolerance:
+            level += 1
+            if level > _DOUBLINGS:
+                return math.inf
+            if level == len(spans):
+                spans.append(self._joined(spans[-1], spans[-1]))
+        if level == 0:
+            return 1.0
+        longest = spans[level - 1]
+        for span in reversed(spans[: level - 1]):
+            if self._distance(*(longer := self._joined(longest, span))) > tolerance:
+                longest = longer
+        return float(longest[0] + 1)
+
+    @cached_property
+    def _matrix(self) -> Floats:
+        return self.chain.matrix(self.chain.reachable)
+
+    @cached_property
+    def _spans(self) -> list[tuple[int, Floats]]:
+        """(Δ, G) for Δ = 1, 2, 4, ..., where G = Σₖ P(k of Δ samples are fresh) Pᵏ⁻¹ over k ≥ 1."""
+        return [(1, (1 - self.hold) * np.eye(len(self._matrix)))]
+
+    def _joined(self, first: tuple[int, Floats], second: tuple[int, Floats]) -> tuple[int, Floats]:
+        (m, before), (n, after) = first, second
+        fresh = self.hold**m * after + self.hold**n * before + before @ self._matrix @ after
+        return m + n, fresh * ((1 - self.hold ** (m + n)) / fresh.sum(axis=1, keepdims=True))
+
+    def _distance(self, lag: int, fresh: Floats) -> float:
+        states, held = self.chain.reachable, self.hold**lag
+        law = self.chain.stationary[states]
+        if self.samples_are_states:
+            ahead = held * np.eye(states.size) + fresh @ self._matrix
+            return float(np.abs(ahead - law).sum(axis=1).max())
+        problem = self.chain.problem
+        taken = (self.chain.chances > 0) & np.isin(problem.edges.state, states)
+        edges, chance = problem.edges.take(taken), self.chain.chances[taken]
+        excess = np.vstack([fresh, problem.initial[states] @ fresh]) - law
+        row = np.where(edges.terminal, states.size, np.searchsorted(states, edges.next_state))
+        # An edge's law is its state's times a fixed chance, but for the first edge still being held.
+        own = chance * excess[row, np.searchsorted(states, edges.state)]
+        return float((np.abs(excess).sum(axis=1)[row] - np.abs(own) + np.abs(own + held)).max())

@@ -1,0 +1,102 @@
+"""The saddle point and the gap of a saddle problem whose mean objective is quadratic."""
+
+from functools import cached_property
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgtd.errors import InputError, Unavailable
+from jaxgtd.problems.arrays import Floats
+from jaxgtd.problems.saddle import Ball, Box, Domain, SaddleProblem
+from jaxgtd.theory.quadratics import Concave
+from jaxgtd.theory.solution import squared_norms
+
+_EXTRAGRADIENT_STEPS = 100_000
+
+
+def project(point: Floats, domain: Domain) -> Floats:
+    if isinstance(domain, Ball):
+        return point * (domain.radius / max(domain.radius, float(np.linalg.norm(point))))
+    return np.clip(point, domain.low, domain.high) if isinstance(domain, Box) else point
+
+
+class SaddleSolution:
+    """E L(z) = constant + slopeᵀz + ½ zᵀ hessian z, with z = (x, y)."""
+
+    def __init__(self, problem: SaddleProblem, stationary: Floats) -> None:
+        self.problem, self.stationary = problem, stationary
+        cut, size = problem.x_size, problem.x_size + problem.y_size
+        self._x, self._y = slice(0, cut), slice(cut, size)
+        self.signs = np.where(np.arange(size) < cut, -1.0, 1.0)
+
+        def mean(z: jax.Array) -> jax.Array:
+            each = jax.vmap(problem.objective, (None, None, 0))(z[:cut], z[cut:], problem.samples)
+            return jnp.sum(stationary * each)
+
+        # A function is taken as quadratic if its gradient is affine at points near and far.
+        probes = (
+            np.random.RandomState(0).standard_normal((8, size)) * np.logspace(-1, 3, 8)[:, None]
+        )
+        points = np.vstack([np.zeros(size), np.eye(size), probes])
+        with jax.enable_x64(True):
+            gradients = np.asarray(jax.jit(lambda z: jax.lax.map(jax.grad(mean), z))(points))
+        self.slope, self.hessian = gradients[0], gradients[1 : size + 1] - gradients[0]
+        expected = self.slope + probes @ self.hessian
+        misfit = np.abs(gradients[size + 1 :] - expected).max(axis=1)
+        if not (misfit <= 1e-8 * (1 + np.abs(expected).max(axis=1))).all():
+            raise Unavailable("the objective is not quadratic, so its saddle point is not known.")
+        bends = self.hessian[self._x, self._x], -self.hessian[self._y, self._y]
+        for bend, word in zip(bends, ("convex in x", "concave in y"), strict=True):
+            if np.linalg.eigvalsh(bend)[0] < -1e-9 * np.abs(self.hessian).max():
+                raise InputError(f"the mean objective is not {word}.")
+        self._over_x, self._over_y = map(Concave, bends)
+
+    def _projected(self, z: Floats) -> Floats:
+        parts = (
+            project(z[self._x], self.problem.x_domain),
+            project(z[self._y], self.problem.y_domain),
+        )
+        return np.concatenate(parts)
+
+    @cached_property
+    def interior(self) -> bool:
+        """Whether the unconstrained saddle point lies in the domains."""
+        return bool(np.array_equal(self._projected(self._free_point), self._free_point))
+
+    @cached_property
+    def _free_point(self) -> Floats:
+        if np.linalg.matrix_rank(self.hessian) < len(self.hessian):
+            raise Unavailable(
+                "the objective's Hessian is singular, so its saddle point may not be unique."
+            )
+        return np.linalg.solve(self.hessian, -self.slope)
+
+    @cached_property
+    def fixed_point(self) -> Floats:
+        """The saddle point within the domains, by extragradient steps (Korpelevich, 1976)."""
+        z = self._projected(self._free_point)
+        rate = self.signs / (2 * np.linalg.norm(self.hessian, 2))
+        for _ in range(_EXTRAGRADIENT_STEPS):
+            ahead = self._projected(z + rate * (self.slope + self.hessian @ z))
+            if np.linalg.norm(ahead - z) <= 1e-14 * (1 + np.linalg.norm(z)):
+                return z
+            z = self._projected(z + rate * (self.slope + self.hessian @ ahead))
+        raise Unavailable("the search for the saddle point within the domains did not converge.")
+
+    def squared_error(self, weights: Floats) -> Floats:
+        return squared_norms(weights - self.fixed_point)
+
+    def gap(self, weights: Floats) -> Floats:
+        """Return the best L(x, ·) less the least L(·, y) for each row (x, y)."""
+        x, y = weights[:, self._x], weights[:, self._y]
+        slope_x, slope_y, cross = (
+            self.slope[self._x],
+            self.slope[self._y],
+            self.hessian[self._x, self._y],
+        )
+        highest = self._over_y.maximum(slope_y + x @ cross, self.problem.y_domain)
+        highest += x @ slope_x + np.einsum("ij,ij->i", x @ self._over_x.matrix, x) / 2
+        lowest = -self._over_x.maximum(-slope_x - y @ cross.T, self.problem.x_domain)
+        lowest += y @ slope_y - np.einsum("ij,ij->i", y @ self._over_y.matrix, y) / 2
+        return np.maximum(highest - lowest, 0)
