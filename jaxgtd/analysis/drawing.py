@@ -193,7 +193,7 @@ def draw_heat(
             if curve.diverged:
                 text, ink = "×" + f"\n{curve.diverged}" * roomy, ALARM
         else:
-            shade = scale.norm(np.clip(score, scale.norm.vmin, scale.norm.vmax))
+            shade = np.ravel(scale.norm(np.clip(score, scale.norm.vmin, scale.norm.vmax)))[0]
             image[row, column], ink = scale.cmap(shade), "white" if shade < 0.6 else "black"
         if roomy or (curve.diverged and len(curves) <= 400):
             ax.text(column, row, text, ha="center", va="center", size=7.5, color=ink)

@@ -61,18 +61,18 @@ def draw_result(
         raise InputError(f'Figures cannot be saved as "{format}". {suggestion(format, FORMATS)}')
     Path(folder).mkdir(parents=True, exist_ok=True)
     # With no date inside, the same result gives the same file.
-    options: dict[str, Any] = {
+    options: dict[str, dict[str, Any]] = {
         "png": {"dpi": 110, "pil_kwargs": {"compress_level": 3}},
         "pdf": {"metadata": {"CreationDate": None}},
         "svg": {"metadata": {"Date": None}},
-    }[format]
+    }
     paths: dict[str, Path] = {}
     for name, figure in _figures(in_order(result)):
         stem = re.sub(r"[^\w-]", "_", name)[:60]
         while stem.casefold() in paths:
             stem += "_"
         paths[stem.casefold()] = path = Path(folder) / f"{stem}.{format}"
-        figure.savefig(path, **options)
+        figure.savefig(path, **options[format])
     return list(paths.values())
 
 

@@ -132,9 +132,7 @@ def as_reference(reference: Any, errors: xr.DataArray, name: str = "reference") 
     if callable(reference):
         with np.errstate(all="ignore"):
             values[steps > 0] = evaluate(reference, steps[steps > 0], name)
-    elif (isinstance(reference, xr.DataArray) and reference.ndim) or as_numbers(
-        reference, name
-    ).ndim:
+    elif getattr(reference, "ndim", 0) or as_numbers(reference, name).ndim:
         return per_cell(reference, errors, name)
     else:
         values[steps > 0] = steps[steps > 0] ** as_number(reference, name)

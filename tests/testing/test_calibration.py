@@ -1,0 +1,37 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from jaxgtd.analysis import sample
+from scripts.calibrate import Gaussian, Markov, measure_band, measure_rates, meets_targets
+
+
+def test_the_exact_markov_error_is_the_sum_over_all_paths():
+    recursion, total = Markov(0.6, 0.8, 1, 10, start=1.0), 0.0
+    for path in itertools.product((0, 1), repeat=10):
+        theta = 1.0
+        for t, state in enumerate(path):
+            theta += 0.6 / (t + 1) ** 0.8 * (Markov.B[state] - Markov.A[state] * theta)
+        total += Markov.STATIONARY[path[0]] * Markov.KERNEL[path[:-1], path[1:]].prod() * theta**2
+    assert recursion.exact[-1] == pytest.approx(total, rel=1e-12)
+
+
+@pytest.mark.parametrize("recursion", [Gaussian(2, 1, 2, 1000, start=3), Markov(1, 1, 1, 100)])
+def test_each_simulation_meets_its_exact_curve_and_not_one_10_per_cent_higher(recursion):
+    figures = measure_band(recursion, 2, 20_000)
+    assert figures == {"exact fails": 0, "inconclusive": 0, "10% too high fails": 1}
+
+
+def test_intervals_cover_and_a_slow_rate_is_caught():
+    true = measure_rates(Gaussian(1, 1, 1, 100_000), 60)
+    # Three standard errors under 95%, for 60 experiments.
+    assert min(true["exponent covered"], true["mean covered"]) > 0.86
+    assert true["passes as -1"] >= 0.95
+    assert measure_rates(Gaussian(1, 0.8, 1, 100_000), 20)["passes as -1"] == 0
+
+
+def test_an_interval_half_as_wide_misses_the_target(monkeypatch):
+    monkeypatch.setattr(sample, "critical", lambda groups, confidence: np.float64(1.0))
+    figures = measure_rates(Gaussian(1, 1, 1, 100_000), 40)
+    assert figures["exponent covered"] < 0.86 and not meets_targets(-1, figures)
