@@ -4,10 +4,12 @@
 vector loop for the host's CPU. Nothing here is public.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 
+from jaxgtd.engines.fused.graph import Unsupported
+from jaxgtd.engines.fused.stages import Stages, lower, one_run
 from jaxgtd.engines.program import Carry, Engine, Inputs, Program
 from jaxgtd.engines.reuse import Recent, signature
 from jaxgtd.engines.xla import XlaEngine
@@ -17,12 +19,19 @@ __all__: list[str] = []
 
 ENGINES = ("auto", "xla", "fused")
 
+_AUTO_OPERATIONS = 20_000
+_VECTOR = 16
+# A CPU's grid is cut into this many blocks, for the cores to share, within a range of sizes.
+_CPU_BLOCKS = 8
+_CPU_RUNS = {"xla": (256, 512), "fused": (128, 2048)}
+# The settings of a vector of streams take turns at each step, so all should fit the first cache.
+_FUSED_SETTINGS = 16
 _CPU_BLOCK_BYTES = 2**28
 _GPU_RUNS = 2**20
 # XLA keeps several temporary copies of the state.
 _GPU_MEMORY_SHARE = 1 / 16
 
-_engines = Recent(16)
+_engines, _lowered = Recent(16), Recent(16)
 
 
 class Choice(NamedTuple):
@@ -38,22 +47,57 @@ def choose(
         raise InputError(f'There is no engine "{requested}". {suggestion(requested, ENGINES)}')
     if requested == "xla":
         return Choice("xla", "asked for by name")
+    stages = _stages(program, inputs, carry) if device.platform == "cpu" else None
+    if not isinstance(stages, Stages):
+        cause = f"the step {stages}" if stages else f"the device is a {device.platform.upper()}"
+        if requested == "fused":
+            raise InputError(f"The fused engine cannot serve, since {cause}. Use the xla engine.")
+        return Choice("xla", cause)
     if requested == "fused":
-        raise InputError("The fused engine is not built yet. Use the xla engine.")
-    return Choice("xla", "the fused engine is not built yet")
+        return Choice("fused", "asked for by name")
+    count = f"the step has {stages.operations:,} scalar operations"
+    if stages.operations > _AUTO_OPERATIONS:
+        return Choice("xla", f"{count}, over {_AUTO_OPERATIONS:,}")
+    return Choice("fused", count)
+
+
+def _stages(program: Program, inputs: Inputs, carry: Carry) -> Stages | str:
+    """Return the fused engine's graphs, or what keeps it from serving."""
+    run = one_run(inputs, carry)
+
+    def attempt() -> Stages | str:
+        try:
+            return lower(program, run)
+        except Unsupported as cause:
+            return str(cause)
+
+    return _lowered.get((signature(run), program), attempt)
 
 
 def build(name: str, program: Program, inputs: Inputs, carry: Carry, device: jax.Device) -> Engine:
     """Return the engine `name`, compiled for blocks of this shape."""
-    key = (name, device, signature((inputs, carry)), program)
-    return _engines.get(key, lambda: XlaEngine(program, inputs, carry, device))
+
+    def compiled() -> Engine:
+        if choose(program, inputs, carry, name, device).name == "xla":
+            return XlaEngine(program, inputs, carry, device)
+        from jaxgtd.engines.fused.engine import FusedEngine  # loads llvmlite
+
+        return FusedEngine(cast(Stages, _stages(program, inputs, carry)), inputs)
+
+    return _engines.get((name, device, signature((inputs, carry)), program), compiled)
 
 
-def _even_share(total: int, most: int, multiple: int = 1) -> int:
-    """Return the size of the fewest equal parts of at most about `most`, so that little is padding."""
-    parts = -(-total // max(most, 1))
-    size = -(-total // parts)
-    return min(total, -(-size // multiple) * multiple) if most >= multiple else size
+def _share(total: int, most: int, multiple: int = 1) -> int:
+    """Return the size, at most `most`, of equal parts that are few and need little padding."""
+    if total <= most:
+        return total
+    multiple = multiple if most >= multiple else 1
+    fewest = -(-total // most)
+    sizes = (
+        -(-total // (parts * multiple)) * multiple for parts in range(fewest, 2 * fewest + 1)[:64]
+    )
+    fitting = [size for size in sizes if size <= most] + [most - most % multiple]
+    return min(fitting, key=lambda size: -(-total // size) * (size + most / 8))
 
 
 def block_shape(
@@ -61,11 +105,15 @@ def block_shape(
 ) -> tuple[int, int]:
     """Return the (settings, streams) of a block, for a grid of this size."""
     if device.platform == "cpu":
-        runs, memory = 512, _CPU_BLOCK_BYTES
+        fewest, most = _CPU_RUNS[name]
+        runs, memory = min(max(settings * streams // _CPU_BLOCKS, fewest), most), _CPU_BLOCK_BYTES
     else:
         limit = (device.memory_stats() or {}).get("bytes_limit", 2**33)
         runs, memory = _GPU_RUNS, int(limit * _GPU_MEMORY_SHARE)
     runs = max(1, min(runs, memory // max(bytes_per_run, 1)))
-    # Settings share their samples, so a block takes many before it takes more than a few vectors.
-    down = _even_share(settings, runs // min(streams, 32, runs))
-    return down, _even_share(streams, runs // down, 16)
+    # Settings share their samples, so a block takes many before it takes a second vector of streams.
+    down = runs // min(streams, _VECTOR, runs)
+    if name == "fused" and streams >= _VECTOR:
+        down = min(down, _FUSED_SETTINGS)
+    down = _share(settings, down, _VECTOR if streams < _VECTOR else 1)
+    return down, _share(streams, runs // down, _VECTOR)

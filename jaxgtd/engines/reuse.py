@@ -14,7 +14,7 @@ from jaxgtd.engines.program import PyTree
 def signature(tree: PyTree) -> Hashable:
     """Return what a trace of `tree` depends on: its structure, shapes and types."""
     leaves, structure = jax.tree.flatten(tree)
-    kinds = tuple((np.shape(leaf), np.result_type(leaf)) for leaf in leaves)
+    kinds = tuple((np.shape(leaf), np.result_type(getattr(leaf, "dtype", leaf))) for leaf in leaves)
     return structure, kinds, jax.enable_x64.value
 
 

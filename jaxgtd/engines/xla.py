@@ -36,19 +36,21 @@ def _runs_first(tree: PyTree, axes: int) -> PyTree:
     return jax.tree.map(moved, tree)
 
 
-def _over_runs(function: Any, streams: Any, settings: Any) -> Any:
-    return jax.vmap(jax.vmap(function, streams, -1), settings, -2)
-
-
 def _advance(
     program: Program, unroll: int, inputs: Inputs, carry: Carry, start: Array, stop: Array
 ) -> Carry:
     tables, streams, settings = inputs
+    across, down = (jax.tree.leaves(part)[0].shape[-1] for part in (streams, settings))
+
+    def over_runs(function: Any, by_stream: Any, by_setting: Any) -> Any:
+        one_setting = jax.vmap(function, by_stream, -1, axis_size=across)
+        return jax.vmap(one_setting, by_setting, -2, axis_size=down)
+
     sample = jax.vmap(program.sample, (None, -1, -1, -1), -1)
-    update = _over_runs(
+    update = over_runs(
         program.update, (None, -1, None, -1, -1, None), (None, None, -1, -2, None, -1)
     )
-    fold = _over_runs(program.fold, -1, -2)
+    fold = over_runs(program.fold, -1, -2)
 
     def tabulate(stage: Any, leaves: PyTree, times: Array) -> PyTree:
         return jax.vmap(jax.vmap(stage, (-1, None), -1), (None, 0))(leaves, times)

@@ -1,0 +1,128 @@
+"""Lays a block's arrays out in lanes, and calls the compiled loop on them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgtd.engines.fused.emitter import PIECE
+from jaxgtd.engines.fused.graph import BOOL, SETTING, STREAM, WORD
+from jaxgtd.engines.fused.host import Compiled, Target, host
+from jaxgtd.engines.fused.loops import Layout, module
+from jaxgtd.engines.fused.stages import LINE_WORDS, Stages
+from jaxgtd.engines.fused.views import SPACES, Memory
+from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs, PyTree
+from jaxgtd.engines.reuse import LastUsed
+
+Words = NDArray[np.uint32]
+
+_tables = LastUsed()
+
+
+def _buffer(*shape: int) -> Words:
+    """Return zeros that start on a cache line. The last piece of a row may run past the end."""
+    size = math.prod(shape)
+    spare = np.zeros(size + LINE_WORDS + PIECE, WORD)
+    skip = -spare.ctypes.data // WORD.itemsize % LINE_WORDS
+    return spare[skip : skip + size].reshape(shape)
+
+
+def _part(buffer: Words, memory: Memory) -> NDArray[Any]:
+    """Return the memory's span of the last axis, in its own type."""
+    words = buffer[..., memory.start : memory.start + memory.size]
+    return words if memory.kind == BOOL else words.view(memory.kind)
+
+
+def _layout(settings: int, streams: int, lanes: int) -> Layout:
+    """Put the axis in the lanes that needs fewer vectors, or streams if they are about equal."""
+    by_stream, by_setting = (Layout(settings, streams, lanes, axis) for axis in (STREAM, SETTING))
+    vectors = [layout.setting_tiles * layout.stream_tiles for layout in (by_stream, by_setting)]
+    return by_setting if 4 * vectors[1] < 3 * vectors[0] else by_stream
+
+
+def _dealt(count: int, tiles: int, width: int, lanes: int) -> NDArray[np.intp]:
+    """Return the index that each lane of each tile holds. Spare lanes repeat the last."""
+    indices = np.minimum(np.arange(tiles * width), count - 1).reshape(tiles, width)
+    return np.broadcast_to(indices, (tiles, lanes))
+
+
+class FusedEngine:
+    """A program compiled for one block shape."""
+
+    def __init__(self, stages: Stages, inputs: Inputs, target: Target | None = None) -> None:
+        target = target or host()
+        counts = (len(jax.tree.leaves(part)[0]) for part in (inputs.settings, inputs.streams))
+        self.stages, self.layout = stages, _layout(*counts, lanes=target.lanes)
+        self.compiled = Compiled(module(stages, self.layout, target.architecture), target)
+        self._constants = self._joined(
+            "constants", [m.values for m in stages.memories["constants"]]
+        )
+
+    def _joined(self, space: str, leaves: Sequence[Any]) -> Words:
+        buffer = _buffer(self.stages.words(space))
+        for memory, leaf in zip(self.stages.memories[space], leaves, strict=True):
+            _part(buffer, memory)[:] = np.ravel(leaf)
+        return buffer
+
+    def _in_lanes(self, space: str, tree: PyTree, *indices: NDArray[np.intp]) -> Words:
+        """Return [tiles..., element, lane], where `indices` name the run in each lane."""
+        *tiles, lanes = np.broadcast_shapes(*(index.shape for index in indices))
+        buffer = _buffer(*tiles, self.stages.words(space), lanes)
+        for memory, leaf in zip(self.stages.memories[space], jax.tree.leaves(tree), strict=True):
+            rows = np.reshape(leaf, (*leaf.shape[: len(indices)], memory.size))
+            _part(buffer.swapaxes(-1, -2), memory)[:] = rows[indices]
+        return buffer
+
+    def load(self, inputs: Inputs, carry: Carry) -> "FusedBlock":
+        layout, tables = self.layout, jax.tree.leaves(inputs.tables)
+        stream = _dealt(layout.streams, layout.stream_tiles, layout.stream_width, layout.lanes)
+        setting = _dealt(layout.settings, layout.setting_tiles, layout.setting_width, layout.lanes)
+        row = np.minimum(np.arange(layout.setting_row), layout.settings - 1)
+        buffers = {
+            "tables": _tables.get(tables, lambda: self._joined("tables", tables)),
+            "constants": self._constants,
+            "streams": self._in_lanes("streams", inputs.streams, stream),
+            "settings": self._in_lanes("settings", inputs.settings, row),
+            "scheduled": _buffer(FOLD_EVERY, self.stages.words("scheduled"), layout.setting_row),
+            "shared": self._in_lanes("shared", carry.shared, stream),
+            "own": self._in_lanes("own", carry.own, setting[None], stream[:, None]),
+        }
+        return FusedBlock(self, buffers, jax.tree.structure(carry))
+
+
+class FusedBlock:
+    """Runs in flight, a run in each lane."""
+
+    def __init__(self, engine: FusedEngine, buffers: dict[str, Words], structure: Any) -> None:
+        self._engine, self._buffers, self._structure = engine, buffers, structure
+        self._pointers = [buffers[space].ctypes.data for space in SPACES]
+
+    def advance(self, start: int, stop: int) -> None:
+        if start < stop:
+            self._engine.compiled.advance(*self._pointers, int(start), int(stop))
+
+    def carry(self) -> Carry:
+        layout, memories = self._engine.layout, self._engine.stages.memories
+        shared = self._buffers["shared"][..., : layout.stream_width].swapaxes(1, 2)
+        # From [stream tile, setting tile, element, lane] to the lanes beside their own tiles.
+        own = self._buffers["own"].transpose(
+            (1, 0, 3, 2) if layout.in_lanes == STREAM else (1, 3, 0, 2)
+        )
+        padded = (
+            layout.setting_tiles * layout.setting_width,
+            layout.stream_tiles * layout.stream_width,
+        )
+
+        def leaf(buffer: Words, memory: Memory, runs: Sequence[int]) -> NDArray[Any]:
+            return (
+                _part(buffer, memory).astype(memory.kind, order="C").reshape(*runs, *memory.shape)
+            )
+
+        leaves = [leaf(shared, m, padded[1:])[: layout.streams] for m in memories["shared"]]
+        leaves += [
+            leaf(own, m, padded)[: layout.settings, : layout.streams] for m in memories["own"]
+        ]
+        return self._structure.unflatten(leaves)

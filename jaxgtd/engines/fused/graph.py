@@ -1,0 +1,186 @@
+"""A graph of pure scalar operations, which folds constants and shares common terms as it grows."""
+
+import operator
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+Kind = np.dtype[Any]
+BOOL, INT, WORD, FLOAT = map(np.dtype, ("bool", "int32", "uint32", "float32"))
+DOUBLE = np.dtype("float64")  # only inside `maths`
+
+# What a node may depend on, as bits.
+STREAM, SETTING, TIME = 1, 2, 4
+
+MOST_NODES = 200_000
+
+_COMPARISONS = ("eq", "ne", "lt", "le")
+_COMMUTING = ("add", "mul", "and", "or", "xor", "eq", "ne")
+_FOLDS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor", *_COMPARISONS)},
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "shr": operator.rshift,
+    "neg": np.negative,
+    "abs": np.abs,
+    "floor": np.floor,
+    "div": lambda a, b: a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b,
+    "rem": np.fmod,
+}
+# The right operand that leaves the left one as it is.
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0, "shl": 0, "shr": 0}
+
+
+class Unsupported(Exception):
+    """The step needs something that this engine lacks. The message completes "the step ..."."""
+
+
+def too_large() -> Unsupported:
+    return Unsupported(f"has more than {MOST_NODES:,} scalar operations")
+
+
+def _binary(op: str, swap: bool = False) -> Callable[["Node", Any], "Node"]:
+    def method(self: "Node", other: Any) -> "Node":
+        pair = self, self.like(other)
+        return self.graph.apply(op, *(pair[::-1] if swap else pair))
+
+    return method
+
+
+class Node:
+    """One number of one run. Operators take Python numbers too; `==` is identity."""
+
+    __slots__ = ("args", "depends", "detail", "graph", "index", "kind", "op")
+    __array_ufunc__ = None
+
+    def __init__(
+        self,
+        graph: "Graph",
+        op: str,
+        kind: Kind,
+        args: tuple["Node", ...],
+        detail: Any,
+        depends: int,
+    ) -> None:
+        self.graph, self.op, self.kind, self.args, self.detail = graph, op, kind, args, detail
+        self.depends, self.index = depends, len(graph)
+
+    @property
+    def known(self) -> bool:
+        return self.op == "constant"
+
+    def like(self, value: Any) -> "Node":
+        return value if isinstance(value, Node) else self.graph.constant(value, self.kind)
+
+    def apply(self, op: str, *others: Any) -> "Node":
+        return self.graph.apply(op, self, *map(self.like, others))
+
+    def to(self, kind: Kind) -> "Node":
+        """Convert the value, which must be in the range of `kind`."""
+        if kind == self.kind or {kind, self.kind} == {INT, WORD}:
+            return self.bits(kind)
+        if self.known:
+            with np.errstate(all="ignore"):
+                return self.graph.constant(self.detail.astype(kind), kind)
+        return self.graph.node("convert", kind, (self,))
+
+    def bits(self, kind: Kind) -> "Node":
+        source = self.args[0] if self.op == "bits" else self
+        if kind == source.kind:
+            return source
+        if source.known:
+            return self.graph.constant(source.detail.view(kind), kind)
+        return self.graph.node("bits", kind, (source,))
+
+    def __neg__(self) -> "Node":
+        return self.apply("neg")
+
+    def __abs__(self) -> "Node":
+        return self.apply("abs")
+
+    def __invert__(self) -> "Node":
+        return self ^ ~self.kind.type(0)
+
+    __add__ = __radd__ = _binary("add")
+    __mul__ = __rmul__ = _binary("mul")
+    __sub__, __rsub__ = _binary("sub"), _binary("sub", swap=True)
+    __truediv__, __rtruediv__ = _binary("div"), _binary("div", swap=True)
+    __and__, __or__, __xor__ = _binary("and"), _binary("or"), _binary("xor")
+    __lshift__, __rshift__ = _binary("shl"), _binary("shr")
+    __lt__, __gt__ = _binary("lt"), _binary("lt", swap=True)
+    __le__, __ge__ = _binary("le"), _binary("le", swap=True)
+    equals, differs = _binary("eq"), _binary("ne")
+
+
+class Graph:
+    """The maker of nodes. Asking twice for the same operation gives the same node."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Hashable, Node] = {}
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def node(
+        self, op: str, kind: Kind, args: tuple[Node, ...] = (), detail: Any = None, depends: int = 0
+    ) -> Node:
+        # Constants go by their bytes, since 0.0 == -0.0 and NaN equals nothing.
+        key = (op, kind, args, detail.tobytes() if op == "constant" else detail)
+        if (node := self._nodes.get(key)) is None:
+            if len(self) >= MOST_NODES:
+                raise too_large()
+            for arg in args:
+                depends |= arg.depends
+            node = self._nodes[key] = Node(self, op, kind, args, detail, depends)
+        return node
+
+    def constant(self, value: Any, kind: Kind) -> Node:
+        return self.node("constant", kind, (), kind.type(value))
+
+    def apply(self, op: str, *args: Node) -> Node:
+        kind = BOOL if op in _COMPARISONS else args[0].kind
+        if op in _FOLDS and all(arg.known for arg in args):
+            with np.errstate(all="ignore"):
+                return self.constant(_FOLDS[op](*(arg.detail for arg in args)), kind)
+        if op in _COMMUTING and (args[0].known, args[0].index) > (args[1].known, args[1].index):
+            args = args[::-1]
+        if len(args) == 2 and args[1].known:
+            left, right = args
+            if op in _NEUTRAL and right.detail == _NEUTRAL[op]:
+                return left
+            if kind == BOOL and op in ("and", "or"):
+                return left if right.detail == (op == "and") else right
+        if op == "eq" and args[0] is args[1] and args[0].kind.kind != "f":
+            return self.constant(True, BOOL)
+        return self.node(op, kind, args)
+
+
+def where(mask: Node, chosen: Any, other: Any, branch: tuple[int, int] | None = None) -> Node:
+    """Select by `mask`. With `branch`, skip the work of `chosen` when no lane wants it.
+
+    `branch` is the graph's length before and after the nodes that may be skipped were made.
+    """
+    model = chosen if isinstance(chosen, Node) else other
+    chosen, other = model.like(chosen), model.like(other)
+    if mask.known or chosen is other:
+        return chosen if chosen is other or mask.detail else other
+    if model.op == "key":
+        pairs = zip(chosen.args, other.args, strict=True)
+        return mask.graph.node("key", WORD, tuple(where(mask, *pair, branch) for pair in pairs))
+    op = "select" if branch is None else "branch"
+    return mask.graph.node(op, model.kind, (mask, chosen, other), branch)
+
+
+def reachable(roots: Iterable[Node], first: int = 0) -> list[Node]:
+    """Return `roots` and all that they need, in the order made. Do not look behind node `first`."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        node = pending.pop()
+        for arg in node.args if node.index >= first else ():
+            if arg not in found:
+                found.add(arg)
+                pending.append(arg)
+    return sorted(found, key=operator.attrgetter("index"))

@@ -1,0 +1,59 @@
+"""Rules for `jax.random`'s keys, which give the very bits that JAX's Threefry gives."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgtd.engines.fused.graph import WORD, Node, Unsupported
+from jaxgtd.engines.fused.views import Dense, Value, dense, each
+from jaxgtd.kernels.draws import threefry
+
+
+def _key(high: Node, low: Node) -> Node:
+    """Return one element of an array of keys. It only pairs two words, and is never emitted."""
+    return high.graph.node("key", WORD, (high, low))
+
+
+def _hashed(key: Node, counter: Node | int) -> Node:
+    if not jax.config.jax_threefry_partitionable:
+        raise Unsupported("draws from keys while jax_threefry_partitionable is off")
+    # The kernel uses only operators, so it builds a graph when it is given nodes.
+    on_nodes: Any = threefry
+    return _key(*on_nodes(np.array(key.args), key.like(0), key.like(counter)))
+
+
+def wrap(words: Value, **_: Any) -> Dense:
+    return each(_key, dense(words)[..., 0], dense(words)[..., 1])
+
+
+def _unwrap(keys: Dense) -> Dense:
+    return each(lambda key, half: key.args[half], keys[..., None], [0, 1])
+
+
+def _split(keys: Dense, shape: tuple[int, ...], **_: Any) -> Dense:
+    counters = np.arange(math.prod(shape)).reshape(shape)
+    return each(_hashed, keys.reshape(keys.shape + (1,) * len(shape)), counters)
+
+
+def _bits(keys: Dense, shape: tuple[int, ...], num_streams: int = 1, **_: Any) -> Dense:
+    if num_streams != 1:
+        raise Unsupported("draws several streams of bits from one key")
+    return each(lambda key: key.args[0] ^ key.args[1], _split(keys, shape))
+
+
+def _seed(seeds: Value, **_: Any) -> Dense:
+    return each(lambda seed: _key(seed.graph.constant(0, WORD), seed.bits(WORD)), dense(seeds))
+
+
+RULES: dict[str, Callable[..., Dense]] = {
+    "random_wrap": wrap,
+    "random_unwrap": _unwrap,
+    "random_seed": _seed,
+    "random_split": _split,
+    "random_bits": _bits,
+    "random_fold_in": lambda keys, data: each(_hashed, keys, dense(data)),
+    "random_clone": lambda keys: keys,
+}

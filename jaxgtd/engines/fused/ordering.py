@@ -1,0 +1,122 @@
+"""Puts nodes and stores in an order that keeps few values in registers at once.
+
+Nodes go depth first, so that a value is used soon after it is made. State is read from memory at
+each use, and stored as soon as its old value is finished with: so it is never spilled.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jaxgtd.engines.fused.graph import Node, reachable
+from jaxgtd.engines.fused.stages import Store
+
+
+class Branch(NamedTuple):
+    """Work that is skipped when no lane needs it, and the "branch" nodes that it settles."""
+
+    body: "list[Node | Branch]"
+    results: list[Node]
+    in_place: dict[Node, Store]  # results whose other value is already stored where they belong
+
+
+Item = Node | Branch | Store
+
+
+def is_leaf(node: Node) -> bool:
+    """Say whether the node is made afresh at each use."""
+    return node.op in ("constant", "read", "time") and not node.args
+
+
+class Orderer:
+    """Orders parts of one graph. `level` tells which loop a node belongs in."""
+
+    def __init__(self, nodes: Iterable[Node], level: Callable[[Node], int]) -> None:
+        self._level = level
+        self._siblings = defaultdict(list)
+        for node in nodes:
+            if node.op == "branch":
+                self._siblings[node.args[0], node.detail, level(node)].append(node)
+
+    def _results(self, node: Node) -> list[Node]:
+        return self._siblings[node.args[0], node.detail, self._level(node)]
+
+    def _before(self, node: Node) -> Sequence[Node]:
+        if node.op == "fma":  # the running sum first, or every factor would wait in a register
+            return node.args[::-1]
+        if node.op != "branch":
+            return node.args
+        results, first = self._results(node), node.detail[0]
+        outside = [n for n in reachable((r.args[1] for r in results), first) if n.index < first]
+        return [node.args[0], *(result.args[2] for result in results), *outside]
+
+    def nodes(self, roots: Iterable[Node], done: set[Node]) -> list[Node | Branch]:
+        """Return what `roots` need beyond `done`, and add it to `done`."""
+        items: list[Node | Branch] = []
+        stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+        while stack:
+            node, pending = stack[-1]
+            arg = next((arg for arg in pending if arg not in done and not is_leaf(arg)), None)
+            if arg is not None:
+                stack.append((arg, iter(self._before(arg))))
+                continue
+            stack.pop()
+            if node is not None and node.op == "branch":
+                results = self._results(node)
+                body = self.nodes((result.args[1] for result in results), set(done))
+                items.append(Branch(body, results, {}))
+                done.update(results)
+            elif node is not None:
+                items.append(node)
+                done.add(node)
+        return items
+
+    def with_stores(self, stores: Sequence[Store], done: set[Node]) -> list[Item]:
+        """Return what `stores` need, with each store at the first place that is safe."""
+        depth: dict[Node, int] = {}
+        for node in reachable(node for store in stores for node in store.needs):
+            depth[node] = 1 + max((depth[arg] for arg in node.args if arg not in done), default=0)
+        # Shallow arrays go first: they tend to copy or average the old values of the deep ones.
+        deepest: dict[object, int] = defaultdict(int)
+        for store in stores:
+            deepest[store.memory] = max(deepest[store.memory], depth[store.value])
+        ordered = sorted(stores, key=lambda store: deepest[store.memory])
+        return _placed(self.nodes((n for store in ordered for n in store.needs), done), stores)
+
+
+def _reads(item: Node | Branch) -> Iterator[Node]:
+    """Yield the reads that are made when `item` runs."""
+    if isinstance(item, Branch):
+        for part in (*item.body, *item.results):
+            yield from _reads(part)
+    else:
+        yield from (arg for arg in item.args if arg.op == "read" and not arg.args)
+        if item.op == "read":
+            yield item
+
+
+def _placed(items: list[Node | Branch], stores: Sequence[Store]) -> list[Item]:
+    made, last_read = {}, {}
+    for place, item in enumerate(items):
+        made.update(dict.fromkeys(item.results if isinstance(item, Branch) else [item], place))
+        for read in _reads(item):
+            # A read at a computed index may touch any element.
+            last_read[read.detail[0] if read.args else read.detail] = place
+    after: dict[int, list[Store]] = defaultdict(list)
+    for store in stores:
+        if store.offset is not None:
+            after[len(items) - 1].append(store)
+            continue
+        free = max(last_read.get(store.memory, -1), last_read.get(store[:2], -1))
+        place = made.get(store.value, -1)
+        branch = items[place] if place > free else None
+        if isinstance(branch, Branch) and store.value not in branch.in_place:
+            other = store.value.args[2]
+            if other in made and other.op != "branch":
+                branch.in_place[store.value] = store
+                store, place = store._replace(value=other), made[other]
+        after[max(free, place)].append(store)
+    placed: list[Item] = [*after[-1]]
+    for place, item in enumerate(items):
+        placed += [item, *after[place]]
+    return placed

@@ -1,0 +1,161 @@
+"""A program as three graphs, each a list of stores: its schedule, its step and its fold."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgtd.engines.fused import tracing
+from jaxgtd.engines.fused.elementwise import convert
+from jaxgtd.engines.fused.graph import (
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    INT,
+    TIME,
+    WORD,
+    Graph,
+    Node,
+    Unsupported,
+    reachable,
+)
+from jaxgtd.engines.fused.interpreter import Interpreter, kind_of
+from jaxgtd.engines.fused.views import Memory, Value, View, dense
+from jaxgtd.engines.program import Carry, Inputs, Program, PyTree
+
+# Tables start on a cache line, so that rows of 16 numbers do not straddle two.
+LINE_WORDS = 16
+
+
+class Store(NamedTuple):
+    memory: Memory
+    distance: int
+    value: Node
+    offset: Node | None = None
+
+    @property
+    def needs(self) -> tuple[Node, ...]:
+        return (self.value,) if self.offset is None else (self.value, self.offset)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """All that the engine needs to know of a program. It holds for any block shape."""
+
+    memories: dict[str, list[Memory]]  # by space, in the order of the leaves
+    schedule: list[Store]
+    step: list[Store]
+    fold: list[Store]
+
+    def words(self, space: str) -> int:
+        return max((memory.start + memory.size for memory in self.memories[space]), default=0)
+
+    @functools.cached_property
+    def operations(self) -> int:
+        """The count of scalar operations in a step."""
+        return len(needed(self.step))
+
+
+def needed(stores: Sequence[Store]) -> list[Node]:
+    return reachable(node for store in stores for node in store.needs)
+
+
+def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
+    """Return the shapes and types that one run sees, by space."""
+
+    def shapes(tree: PyTree, axes: int) -> PyTree:
+        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+            kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            return jax.ShapeDtypeStruct(np.shape(leaf)[axes:], kind)
+
+        return jax.tree.map(shape, tree)
+
+    trees = map(shapes, (*inputs, *carry), (0, 1, 1, 1, 2))
+    return dict(zip((*Inputs._fields, *Carry._fields), trees, strict=True))
+
+
+def _allot(space: str, tree: PyTree) -> list[Memory]:
+    memories, start = [], 0
+    for leaf in jax.tree.leaves(tree):
+        memories.append(Memory(space, start, leaf.shape, kind_of(leaf.dtype)))
+        if leaf.size >= 2**31:
+            raise Unsupported("has an array of 2³¹ numbers or more")
+        start += leaf.size + (-leaf.size % LINE_WORDS if space == "tables" else 0)
+    return memories
+
+
+def _held(node: Node) -> Node:
+    """Return `node` as a word in a register: a plain read is made when used, which may be too late."""
+    node = convert(node, WORD) if node.kind == BOOL else node
+    return node.graph.node("hold", node.kind, (node,)) if node.op == "read" else node
+
+
+def _stores(graph: Graph, memory: Memory, value: Value) -> list[Store]:
+    if isinstance(value, View) and value.memory is memory and value.whole:
+        return [
+            Store(memory, distance, _held(node), _held(write.offset.node))
+            for write in value.writes
+            for distance, node in write.values.items()
+        ]
+    pairs = zip(dense(value).flat, dense(View.of(graph, memory)).flat, strict=True)
+    return [Store(memory, at, _held(new)) for at, (new, old) in enumerate(pairs) if new is not old]
+
+
+def _contract(stores: list[Store]) -> None:
+    """Fuse each product into the sum that is its only user.
+
+    A product with two users must be rounded once for both, or q − max(q) might never be 0.
+    """
+    nodes = needed(stores)
+    users = Counter(arg for node in nodes for arg in node.args)
+    users.update(node for store in stores for node in store.needs)
+    for node in nodes:
+        if node.op in ("add", "sub") and node.kind in (FLOAT, DOUBLE):
+            sides = [s for s in (0, 1) if node.args[s].op == "mul" and users[node.args[s]] == 1]
+            if sides:
+                side, minus = sides[-1], node.op == "sub"
+                node.args = (*node.args[side].args, node.args[1 - side])
+                node.op, node.detail = "fma", (minus and side == 1, minus and side == 0)
+
+
+def lower(program: Program, run: dict[str, PyTree]) -> Stages:
+    """Return the graphs of `program` for arrays like `run`, or raise `Unsupported`."""
+    run = {**run, "time": jax.ShapeDtypeStruct((), INT)}
+    memories = {space: _allot(space, tree) for space, tree in run.items() if space != "time"}
+    memories["constants"] = []
+
+    def stage(traced: tracing.Traced, reads: list[str], writes: list[str]) -> list[Store]:
+        graph = Graph()
+        args: list[Value] = [View.of(graph, m) for space in reads for m in memories[space]]
+        if len(traced.jaxpr.invars) > len(args):
+            args.append(np.array(graph.node("time", INT, depends=TIME), object))
+        targets = [memory for space in writes for memory in memories[space]]
+        found = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(traced.results)]
+        if found != [(memory.shape, memory.kind) for memory in targets]:
+            raise Unsupported("changes the shape or type of its state")
+        results = Interpreter(graph, memories["constants"]).run(traced.jaxpr, args)
+        stores = [s for pair in zip(targets, results, strict=True) for s in _stores(graph, *pair)]
+        _contract(stores)
+        return stores
+
+    def step(*args: PyTree) -> tuple[PyTree, PyTree]:
+        tables, stream, setting, scheduled, shared, own, t = args
+        shared, sample = program.sample(tables, stream, shared, program.noise(stream, t))
+        return shared, program.update(tables, stream, setting, own, sample, scheduled)
+
+    schedule = tracing.trace(lambda *args: program.schedule(*args), run["settings"], run["time"])
+    run["scheduled"] = schedule.results
+    memories["scheduled"] = _allot("scheduled", schedule.results)
+    reads = ["tables", "streams", "settings", "scheduled", "shared", "own"]
+    stepped = tracing.trace(step, *(run[space] for space in (*reads, "time")))
+    folded = tracing.trace(lambda own: program.fold(own), run["own"])
+    return Stages(
+        memories,
+        stage(schedule, ["settings"], ["scheduled"]),
+        stage(stepped, reads, ["shared", "own"]),
+        stage(folded, ["own"], ["own"]),
+    )

@@ -1,0 +1,183 @@
+"""Arrays while a step is interpreted: NumPy arrays of nodes, or views of memory.
+
+A view reads nothing until its elements are needed, so a table of any size can be indexed. A write
+to a view is only recorded. Later reads look through the record, and the loop makes the stores when
+the step ends. So the graph stays pure, and the order of its nodes never matters.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxgtd.engines.fused.graph import (
+    BOOL,
+    INT,
+    MOST_NODES,
+    SETTING,
+    STREAM,
+    TIME,
+    WORD,
+    Graph,
+    Kind,
+    Node,
+    too_large,
+    where,
+)
+
+# Each space is one buffer of 32-bit words. This is what a read from it depends on.
+SPACES = {
+    "tables": 0,
+    "constants": 0,
+    "streams": STREAM,
+    "settings": SETTING,
+    "scheduled": SETTING | TIME,
+    "shared": STREAM | TIME,
+    "own": STREAM | SETTING | TIME,
+}
+
+Dense = NDArray[np.object_]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Memory:
+    """One array's place in a space."""
+
+    space: str
+    start: int
+    shape: tuple[int, ...]
+    kind: Kind
+    values: NDArray[Any] | None = None  # flat, for a constant
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Offset(NamedTuple):
+    """A computed count of elements, known to be a multiple of `unit`. A unit of 0 means it is 0."""
+
+    node: Node
+    unit: int = 0
+
+
+class Write(NamedTuple):
+    offset: Offset
+    values: dict[int, Node]  # by distance from the offset
+
+
+def each(function: Callable[..., Any], *arrays: Any) -> Dense:
+    """Apply `function` to each element, with broadcasting."""
+    together = np.broadcast(*arrays)
+    if together.size > MOST_NODES:
+        raise too_large()
+    results = (function(*items) for items in together)
+    return np.fromiter(results, object, together.size).reshape(together.shape)
+
+
+def boxed(item: Any) -> Dense:
+    array = np.empty((), object)
+    array[()] = item
+    return array
+
+
+def row_major(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class View:
+    """A strided window on a memory, as it stands after `writes`."""
+
+    memory: Memory
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: Offset
+    distance: int = 0
+    writes: tuple[Write, ...] = ()
+
+    @staticmethod
+    def of(graph: Graph, memory: Memory) -> "View":
+        return View(memory, memory.shape, row_major(memory.shape), Offset(graph.constant(0, INT)))
+
+    def but(self, **changes: Any) -> "View":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def contiguous(self) -> bool:
+        pairs = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return all(size == 1 or stride == usual for size, stride, usual in pairs)
+
+    @property
+    def whole(self) -> bool:
+        return self.contiguous and math.prod(self.shape) == self.memory.size
+
+    def window(self, starts: Sequence[Node | int], sizes: Sequence[int]) -> "View":
+        """Return the part at `starts`, which are int32 and in range."""
+        (node, unit), distance = self.offset, self.distance
+        for start, stride in zip(starts, self.strides, strict=True):
+            if isinstance(start, Node) and not start.known:
+                node, unit = node + start * stride, math.gcd(unit, stride)
+            else:
+                distance += int(start.detail if isinstance(start, Node) else start) * stride
+        return self.but(shape=tuple(sizes), offset=Offset(node, unit), distance=distance)
+
+    def distances(self) -> NDArray[np.intp]:
+        if math.prod(self.shape) > MOST_NODES:
+            raise too_large()
+        return self.distance + np.tensordot(np.array(self.strides, int), np.indices(self.shape), 1)
+
+    def read(self, offset: Offset, distance: int) -> Node:
+        memory, graph = self.memory, offset.node.graph
+        if memory.values is not None and not offset.unit:
+            value = graph.constant(memory.values[distance], memory.kind)
+        else:
+            kind = WORD if memory.kind == BOOL else memory.kind
+            args = (offset.node,) if offset.unit else ()
+            value = graph.node("read", kind, args, (memory, distance), SPACES[memory.space])
+            value = value.differs(0) if memory.kind == BOOL else value
+        for write in self.writes:
+            if write.offset.node is offset.node:
+                value = write.values.get(distance, value)
+                continue
+            unit = math.gcd(offset.unit, write.offset.unit)
+            for place, written in write.values.items():
+                if (place - distance) % unit == 0:
+                    hit = offset.node.equals(write.offset.node + (place - distance))
+                    value = where(hit, written, value)
+        return value
+
+    def written(self, write: Write, mask: Node) -> "View":
+        """Return this whole view after `write`, in the runs where `mask` holds."""
+        values = {
+            place: where(mask, value, self.read(write.offset, place))
+            for place, value in write.values.items()
+        }
+        return self.but(writes=(*self.writes, Write(write.offset, values)))
+
+
+Value = Dense | View
+
+
+def dense(value: Value) -> Dense:
+    if isinstance(value, View):
+        return each(lambda distance: value.read(value.offset, int(distance)), value.distances())
+    return value
+
+
+def merged(mask: Node, chosen: Value, other: Value) -> View | None:
+    """Select between two states of one memory without reading it all, or return None."""
+    if not (isinstance(chosen, View) and isinstance(other, View)):
+        return None
+    if chosen.memory is not other.memory or not (chosen.whole and other.whole):
+        return None
+    pairs = zip(chosen.writes, other.writes, strict=False)
+    common = sum(first is second for first, second in pairs)
+    result = other.but(writes=other.writes[:common])
+    for view, wanted in ((other, ~mask), (chosen, mask)):
+        for write in view.writes[common:]:
+            result = result.written(write, wanted)
+    return result
