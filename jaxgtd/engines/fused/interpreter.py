@@ -89,7 +89,7 @@ class Interpreter:
 
         for equation in _needed(jaxpr):
             results = self._apply(equation, [read(var) for var in equation.invars])
-            results = results if equation.primitive.multiple_results else [results]
+            results = results if isinstance(results, list) else [results]
             values.update(zip(equation.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
 
@@ -115,7 +115,7 @@ class Interpreter:
         if name in tracing.CALLS:
             return self.run(params[tracing.CALLS[name]], args)
         if name in _IDENTITIES:
-            return args if equation.primitive.multiple_results else args[0]
+            return args
         if name == "convert_element_type" and kinds[0] == equation.invars[0].aval.dtype:
             return args[0]
         if name in elementwise.RULES:
