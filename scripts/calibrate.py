@@ -9,7 +9,6 @@ The exit status is 1 if a figure misses its target.
 """
 
 import argparse
-import itertools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -181,10 +180,10 @@ def measure_band(recursion: Gaussian | Markov, count: int, seeds: int) -> dict[s
     }
 
 
-def measure_window(recursion: Gaussian, count: int, seeds: int) -> dict[str, float]:
-    """Return how the default window fares when a far start bends the first two decades."""
+def measure_window(recursion: Gaussian, count: int) -> dict[str, float]:
+    """Return how the default window fares when the start still bends the curve after step 100."""
     covered, claims, steps = [], [], recursion.steps
-    for errors in experiments(recursion, count, seeds):
+    for errors in experiments(recursion, count, SEEDS):
         fit = fit_rate(errors, steps=steps)
         covered.append(float(fit["low"]) <= recursion.exponent <= float(fit["high"]))
         claims.append(outcome(assert_rate, errors, steps=steps, exponent=-1))
@@ -222,14 +221,15 @@ def main() -> int:
         figures = measure_rates(recursion, count)
         show(number == 0, {"recursion": recursion.label, "exponent": recursion.exponent}, figures)
         missed += [recursion.label] * (not meets_targets(recursion.exponent, figures))
-    bent = [Gaussian(2, 1, 50, 100_000, start=3), Gaussian(1, 0.8, 100, 100_000, start=10)]
-    for number, (recursion, seeds) in enumerate(itertools.product(bent, (256, 1024))):
-        names = {
-            "recursion": recursion.label,
-            "exponent": recursion.exponent,
-            "seeds": f"{seeds:,}",
-        }
-        show(number == 0, names, measure_window(recursion, count, seeds))
+    bent = [
+        Gaussian(2, 1, 50, 100_000, start=3),
+        Gaussian(2, 1, 200, 100_000, start=0.3),
+        Gaussian(1, 0.8, 100, 100_000, start=10),
+        Gaussian(0.4, 1, 100, 100_000, start=1),
+    ]
+    for number, recursion in enumerate(bent):
+        names = {"recursion": recursion.label, "exponent": recursion.exponent}
+        show(number == 0, names, measure_window(recursion, count))
     gaussian, markov = RECURSIONS[1], Markov(1, 1, 1, 1000)
     bands = [(gaussian, 256), (gaussian, 1024), (gaussian, 20_000), (markov, 1024)]
     for number, (recursion, seeds) in enumerate(bands):

@@ -157,6 +157,9 @@ def gather(
     errors: xr.DataArray, cells: Sequence[Mapping[str, Any]], along: Sequence[str] = ("step",)
 ) -> xr.Dataset:
     """Return each cell's statistics as a Dataset over the axes. Arrays among them lie `along`."""
+    # A user's setting may share its name with a statistic.
+    taken = {*cells[0], *along} - {"step"}
+    errors = errors.rename({k: f"axis_{k}" for k in {*errors.dims, *errors.coords} & taken})
     axes = axes_of(errors)
     shape = tuple(errors.sizes[axis] for axis in axes)
     variables = {}
@@ -166,7 +169,7 @@ def gather(
         variables[name] = axes + inner, values.reshape(shape + values.shape[1:])
     used = {dim for dims, _ in variables.values() for dim in dims}
     coords = {k: v.variable for k, v in errors.coords.items() if set(v.dims) <= used}
-    return xr.Dataset(variables, {k: v for k, v in coords.items() if k not in variables})
+    return xr.Dataset(variables, coords)
 
 
 def per_cell(values: Any, errors: xr.DataArray, name: str) -> xr.DataArray:
@@ -184,7 +187,7 @@ def per_cell(values: Any, errors: xr.DataArray, name: str) -> xr.DataArray:
     for dim in values.dims:
         if dim in values.indexes and dim in errors.coords:
             try:
-                values = values.sel({dim: errors[dim].values})
+                values = values.sel({dim: errors[dim].variable.to_base_variable()})
             except KeyError:
                 raise InputError(f'{name} lacks some of the errors\' values of "{dim}".') from None
         elif dim not in dims or values.sizes[dim] != errors.sizes[dim]:

@@ -46,7 +46,7 @@ __all__ = ["FORMATS", "draw_result"]
 FORMATS = ("png", "pdf", "svg")
 PANELS = 12
 # Margins in inches. A fixed layout draws a figure once; matplotlib's automatic ones draw it twice.
-LEFT, RIGHT, BOTTOM, TOP, GAP = 1.0, 2.6, 0.6, 0.45, 0.2
+LEFT, RIGHT, BOTTOM, TOP, GAP = 1.1, 2.6, 0.6, 0.45, 0.2
 
 
 def draw_result(
@@ -182,7 +182,7 @@ def _grid(
         ax.tick_params(labelsize=9, labelleft=column == 0, labelbottom=lowest)
         ax.set_xlabel(literal(x_label, 40) if lowest else "")
         ax.xaxis.set_label_coords(0.5, -0.32 / tall)
-        ax.yaxis.set_label_coords(-0.6 / wide, 0.5)
+        ax.yaxis.set_label_coords(-0.72 / wide, 0.5)
         ax.set_ylabel(literal(y_label, int(tall * 12)) if column == 0 else "")
         axes.append(ax)
     figure.text(LEFT / width, 1 - 0.28 / height, literal(note, 120, 1), size=9, color="0.3")

@@ -187,12 +187,17 @@ def _draw(ax: Axes | None, curves: list[Curve], frame: Frame, label: str | None)
 
 
 def _guide(ax: Axes, curves: list[Curve], exponent: float) -> None:
-    """Draw T^exponent over the last half of the steps' range, ending just above the curves."""
-    steps = curves[0].x[curves[0].x > 0]
-    ends = [curve.mean[-1] for curve in curves if 0 < curve.mean[-1] < drawing.HUGE]
-    if len(steps) > 1 and ends:
-        x = np.geomspace(np.sqrt(steps[0] * steps[-1]), steps[-1], 21)
-        y = 2 * max(ends) * (x / x[-1]) ** exponent
+    """Draw T^exponent over the later steps, just above the curve that is nearest to that slope."""
+    steps = curves[0].x
+    if np.count_nonzero(steps) < 2:
+        return
+    late = np.flatnonzero(steps >= min(np.sqrt(steps[steps > 0][0] * steps[-1]), steps[-2]))
+    x, shape = steps[late], (steps[late] / steps[-1]) ** exponent
+    means = [c.mean[late] for c in curves]
+    ratios = [mean / shape for mean in means if ((mean > 0) & (mean < drawing.HUGE)).all()]
+    if ratios:
+        nearest = min(ratios, key=lambda ratio: np.ptp(np.log(ratio)))
+        y, middle = 1.6 * np.median(nearest) * shape, len(x) // 2
         ax.plot(x, y, color="0.35", linewidth=0.9, linestyle="--")
         offset: dict[str, Any] = {"xytext": (3, 3), "textcoords": "offset points"}
-        ax.annotate(f"slope {exponent:g}", (x[5], y[5]), size=8, color="0.25", **offset)
+        ax.annotate(f"slope {exponent:g}", (x[middle], y[middle]), size=8, color="0.25", **offset)

@@ -68,6 +68,15 @@ def test_each_cell_may_have_its_own_reference_in_any_order():
         ratio_to(errors, curves[:1])
 
 
+def test_a_reference_for_each_case_reaches_its_cells():
+    errors = xr.DataArray([[1 / STEPS] * 2] * 3, {"step": STEPS}, ["cell", "seed", "step"])
+    errors = errors.assign_coords(case=("cell", ["a", "b", "a"]), ratio=("cell", [1, 1, 2]))
+    curves = xr.DataArray([STEPS**-2, 1 / STEPS], {"case": ["b", "a"], "step": STEPS})
+    found = ratio_to(errors, curves)
+    assert found.verdict.values.tolist() == ["pass", "fail", "pass"]
+    assert found.axis_ratio.values.tolist() == [1, 1, 2]
+
+
 def test_a_reference_must_be_positive_in_the_window():
     with pytest.raises(InputError, match="reference is 0 at step 1"):
         ratio_to(np.ones((2, 3)), log_cubed_over_t, steps=[1, 10, 100])
