@@ -111,7 +111,7 @@ def block_shape(
         limit = (device.memory_stats() or {}).get("bytes_limit", 2**33)
         runs, memory = _GPU_RUNS, int(limit * _GPU_MEMORY_SHARE)
     runs = max(1, min(runs, memory // max(bytes_per_run, 1)))
-    # Settings share their samples, so a block takes many before it takes a second vector of streams.
+    # Settings share their samples, so a block takes many before a second vector of streams.
     down = runs // min(streams, _VECTOR, runs)
     if name == "fused" and streams >= _VECTOR:
         down = min(down, _FUSED_SETTINGS)

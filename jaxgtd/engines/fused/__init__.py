@@ -8,9 +8,9 @@ XLA runs a small step as many passes over memory. This engine makes it one pass:
    Tables and replay pools stay in memory, as `views`. Loops of fixed length are unrolled.
 3. The result is a `graph` of pure scalar operations, with common terms shared. Each node knows
    whether it depends on the stream, the setting and the time. `stages` holds a program's graphs.
-4. `ordering` puts the nodes in an order that needs few registers, and `instructions` words them in
-   LLVM's portable vector IR. `loops` wraps them in loops, and lifts each node out of the loops that
-   it does not depend on: so all settings share one sample.
+4. `ordering` puts the nodes in an order that needs few registers. `phases` lifts each out of the
+   loops that it does not depend on, so that all settings share one sample, and cuts long chains.
+   `loops`, `emitter` and `instructions` word the result in LLVM's portable vector IR.
 5. `host` compiles the IR with llvmlite, and `engine` lays out a block's arrays and makes the call.
 
 Rounding is settled in the graph, before lanes or loops are chosen. So a run's bits do not depend

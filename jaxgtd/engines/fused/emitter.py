@@ -1,17 +1,14 @@
 """Emits ordered nodes and stores: all that touches memory, and branches."""
 
-import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jaxgtd.engines.fused.graph import FLOAT, INT, Node
+from jaxgtd.engines.fused.graph import BOOL, FLOAT, INT, Node
 from jaxgtd.engines.fused.instructions import SCALARS, Code
-from jaxgtd.engines.fused.ordering import Branch, Item
+from jaxgtd.engines.fused.ordering import PIECE, Branch, Item, made_by
 from jaxgtd.engines.fused.stages import Store
 from jaxgtd.engines.fused.views import Memory
 
-# Table rows are read in pieces of this many words, the width of the narrowest vectors.
-PIECE = 4
 # A stored value is read back, instead of kept in a register, after this many lines.
 _NEAR = 40
 
@@ -24,24 +21,26 @@ class Place(NamedTuple):
     common: bool  # one word serves all lanes; otherwise each has its own, side by side
 
 
-@dataclasses.dataclass
 class Emitter:
-    """The values at hand at one point in the code."""
+    """The values at hand in one stretch of code."""
 
-    code: Code
-    in_lanes: int  # what differs from lane to lane: STREAM or SETTING
-    places: dict[str, Place]
-    time: str = ""
-    _names: dict[Any, Any] = dataclasses.field(default_factory=dict)
-    _homes: dict[Node, tuple[Store, int]] = dataclasses.field(default_factory=dict)
-
-    def inner(self, time: str = "", **places: Place) -> "Emitter":
-        """Return the emitter for a nested part, whose values are forgotten after it."""
-        scope = self.places | places, time or self.time, dict(self._names)
-        return Emitter(self.code, self.in_lanes, *scope)
+    def __init__(
+        self,
+        code: Code,
+        in_lanes: int,
+        places: Mapping[str, Place],
+        time: str = "",
+        homes: Mapping[Node, Store] | None = None,
+    ) -> None:
+        """`in_lanes` is STREAM or SETTING. `homes` says where earlier code left its values."""
+        self.code, self.in_lanes, self.places, self.time = code, in_lanes, places, time
+        self._names: dict[Any, Any] = {}
+        self._homes = {node: (store, -_NEAR) for node, store in (homes or {}).items()}
 
     def emit(self, items: Iterable[Item]) -> None:
         for item in items:
+            for node in made_by(item):
+                self._homes.pop(node, None)
             if isinstance(item, Store):
                 self._store(item, self._value(item.value))
                 if item.offset is None:
@@ -63,7 +62,10 @@ class Emitter:
         if node.op == "time":
             return self.time
         if node.op == "read" and not node.args:
-            return self._load(node, *node.detail)
+            # Settings are few, and tend to scale whole arrays, so they are worth a register.
+            if node not in self._names or node.detail[0].space not in ("settings", "scheduled"):
+                self._names[node] = self._load(node, *node.detail)
+            return self._names[node]
         if node in self._homes:
             store, line = self._homes[node]
             if node not in self._names or len(self.code.lines) - line > _NEAR:
@@ -75,13 +77,17 @@ class Emitter:
         return self.code.address(base or place.pointer, (memory.start + distance) * place.stride)
 
     def _load(self, node: Node, memory: Memory, distance: int, base: str = "") -> str:
-        # Volatile, or LLVM would merge the loads of one element and then spill the result.
-        address, kind = self._address(memory, distance, base), node.kind
+        code, address = self.code, self._address(memory, distance, base)
         if self.places[memory.space].common:
-            return self.code.splat(
-                kind, self.code.let(f"load volatile {SCALARS[kind]}, ptr {address}")
-            )
-        return self.code.let(f"load volatile {self.code.vector(kind)}, ptr {address}")
+            return code.splat(node.kind, code.let(f"load {SCALARS[node.kind]}, ptr {address}"))
+        # Volatile, or LLVM would merge the loads of one element and then spill the result.
+        kind = INT if node.kind == BOOL else node.kind
+        value = code.let(
+            f"load volatile {code.vector(kind)}, ptr {address}, align {4 * code.lanes}"
+        )
+        if node.kind == BOOL:
+            return code.let(f"icmp slt {code.vector(INT)} {value}, zeroinitializer")
+        return value
 
     def _bases(self, space: str, offset: Node) -> list[str]:
         """Return the space's pointer moved by `offset`: one for each lane, or one if they agree."""
@@ -136,11 +142,13 @@ class Emitter:
 
     def _store(self, store: Store, value: str) -> None:
         code, kind = self.code, store.value.kind
+        if kind == BOOL:
+            kind, value = INT, code.let(f"sext {code.vector(BOOL)} {value} to {code.vector(INT)}")
         bases = [""] if store.offset is None else self._bases(store.memory.space, store.offset)
         for lane, base in enumerate(bases):
             address = self._address(store.memory, store.distance, base)
             if len(bases) == 1:
-                code.do(f"store {code.vector(kind)} {value}, ptr {address}")
+                code.do(f"store {code.vector(kind)} {value}, ptr {address}, align {4 * code.lanes}")
             else:
                 code.do(f"store {SCALARS[kind]} {code.lane(kind, value, lane)}, ptr {address}")
 
@@ -150,8 +158,9 @@ class Emitter:
         others = [self._value(result.args[2]) for result in merging]
         wanted, before = code.any_lane(self._value(branch.results[0].args[0])), code.block
         with code.seldom(wanted):
-            inside = self.inner()
-            inside._homes = {node: (store, -_NEAR) for node, (store, _) in self._homes.items()}
+            homes = {node: store for node, (store, _) in self._homes.items()}
+            inside = Emitter(code, self.in_lanes, self.places, self.time, homes)
+            inside._names = dict(self._names)
             inside.emit(branch.body)
             # Every result is worked out before any is stored, since one may need another's place.
             values = {result: inside._operation(result) for result in branch.results}

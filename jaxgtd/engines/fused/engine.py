@@ -8,16 +8,19 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgtd.engines.fused.emitter import PIECE
 from jaxgtd.engines.fused.graph import BOOL, SETTING, STREAM, WORD
 from jaxgtd.engines.fused.host import Compiled, Target, host
-from jaxgtd.engines.fused.loops import Layout, module
+from jaxgtd.engines.fused.loops import BUFFERS, Layout, module
+from jaxgtd.engines.fused.ordering import PIECE
 from jaxgtd.engines.fused.stages import LINE_WORDS, Stages
-from jaxgtd.engines.fused.views import SPACES, Memory
+from jaxgtd.engines.fused.views import Memory
 from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs, PyTree
 from jaxgtd.engines.reuse import LastUsed
 
 Words = NDArray[np.uint32]
+
+# A loop over this many vectors hides their latency, and keeps their state in the first cache.
+_TURNS = 8
 
 _tables = LastUsed()
 
@@ -40,7 +43,9 @@ def _layout(settings: int, streams: int, lanes: int) -> Layout:
     """Put the axis in the lanes that needs fewer vectors, or streams if they are about equal."""
     by_stream, by_setting = (Layout(settings, streams, lanes, axis) for axis in (STREAM, SETTING))
     vectors = [layout.setting_tiles * layout.stream_tiles for layout in (by_stream, by_setting)]
-    return by_setting if 4 * vectors[1] < 3 * vectors[0] else by_stream
+    layout = by_setting if 4 * vectors[1] < 3 * vectors[0] else by_stream
+    groups = range(1, max(1, _TURNS // layout.setting_tiles) + 1)
+    return layout._replace(group=max(n for n in groups if layout.stream_tiles % n == 0))
 
 
 def _dealt(count: int, tiles: int, width: int, lanes: int) -> NDArray[np.intp]:
@@ -56,7 +61,8 @@ class FusedEngine:
         target = target or host()
         counts = (len(jax.tree.leaves(part)[0]) for part in (inputs.settings, inputs.streams))
         self.stages, self.layout = stages, _layout(*counts, lanes=target.lanes)
-        self.compiled = Compiled(module(stages, self.layout, target.architecture), target)
+        text, self._scratch = module(stages, self.layout, target.architecture)
+        self.compiled = Compiled(text, target)
         self._constants = self._joined(
             "constants", [m.values for m in stages.memories["constants"]]
         )
@@ -89,6 +95,7 @@ class FusedEngine:
             "scheduled": _buffer(FOLD_EVERY, self.stages.words("scheduled"), layout.setting_row),
             "shared": self._in_lanes("shared", carry.shared, stream),
             "own": self._in_lanes("own", carry.own, setting[None], stream[:, None]),
+            **{space: _buffer(words) for space, words in self._scratch.items()},
         }
         return FusedBlock(self, buffers, jax.tree.structure(carry))
 
@@ -98,7 +105,7 @@ class FusedBlock:
 
     def __init__(self, engine: FusedEngine, buffers: dict[str, Words], structure: Any) -> None:
         self._engine, self._buffers, self._structure = engine, buffers, structure
-        self._pointers = [buffers[space].ctypes.data for space in SPACES]
+        self._pointers = [buffers[space].ctypes.data for space in BUFFERS]
 
     def advance(self, start: int, stop: int) -> None:
         if start < stop:

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from jaxgtd.engines.fused.views import SPACES
+from jaxgtd.engines.fused.loops import BUFFERS
 
 _SIGNATURE = ctypes.CFUNCTYPE(
-    None, *[ctypes.c_void_p] * len(SPACES), ctypes.c_int64, ctypes.c_int64
+    None, *[ctypes.c_void_p] * len(BUFFERS), ctypes.c_int64, ctypes.c_int64
 )
 
 

@@ -74,8 +74,11 @@ class Code:
         return ""
 
     @contextmanager
-    def loop(self, start: str | int, stop: str | int) -> Iterator[str]:
+    def loop(self, start: str | int, stop: str | int) -> Iterator[str | int]:
         """Repeat for an i64 from `start` to `stop`, which must be larger."""
+        if (start, stop) == (0, 1):
+            yield 0
+            return
         before, head, end, index, following = self.block, *(self.name() for _ in range(4))
         self.do(f"br label %{head}")
         self.label(head)

@@ -2,28 +2,36 @@
 
     for each period of FOLD_EVERY steps that the span touches:
         for each step: tabulate the schedule of every setting
-        for each tile of streams:
+        for each group of tiles of streams:
             for each step:
-                all that does not depend on the setting: the noise, the sample
-                for each tile of settings: the update
+                for each phase that all settings share (the noise, the sample):
+                    for each tile in the group: ...
+                for each phase of the update:
+                    for each tile in the group, and each tile of settings: ...
             fold, if the period is complete
 
 A tile of the axis that is in the lanes is a vector's worth, and a tile of the other is just one.
 """
 
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from jaxgtd.engines.fused.emitter import Emitter, Place
-from jaxgtd.engines.fused.graph import INT, SETTING, STREAM, TIME, Node
+from jaxgtd.engines.fused.graph import INT, SETTING, STREAM
 from jaxgtd.engines.fused.instructions import Code
-from jaxgtd.engines.fused.ordering import Orderer
+from jaxgtd.engines.fused.ordering import Item, Orderer
+from jaxgtd.engines.fused.phases import FIXED, OWN, Phase, plan
 from jaxgtd.engines.fused.stages import Stages, Store, needed
 from jaxgtd.engines.fused.views import SPACES
 from jaxgtd.engines.program import FOLD_EVERY
 
 _FLUSH_X86 = 0x8040  # MXCSR: flush results to zero, and read denormal inputs as zero
 _FLUSH_ARM = 1 << 24  # FPCR: both at once
+
+BUFFERS = (*SPACES, "by_stream", "by_run")
+
+Index = str | int
 
 
 class Layout(NamedTuple):
@@ -33,6 +41,7 @@ class Layout(NamedTuple):
     streams: int
     lanes: int
     in_lanes: int  # STREAM or SETTING
+    group: int = 1  # tiles of streams that take each step together; it divides their count
 
     @property
     def stream_width(self) -> int:
@@ -56,117 +65,101 @@ class Layout(NamedTuple):
         return -(-self.settings // self.lanes) * self.lanes
 
 
-def _flat(emitter: Emitter, stores: list[Store]) -> None:
-    emitter.emit(Orderer(needed(stores), lambda _: 0).with_stores(stores, set()))
+class Module(NamedTuple):
+    text: str
+    scratch: dict[str, int]  # the words that each scratch space needs
 
 
 class _Loops:
     def __init__(self, stages: Stages, layout: Layout) -> None:
         self.stages, self.layout, self.code = stages, layout, Code(layout.lanes)
+        self.plan = plan(stages.step, layout.group, layout.setting_tiles)
+        self._vectors = {
+            space: stages.words(space) for space in stages.memories
+        } | self.plan.vectors
 
-    def _time(self, t: str) -> str:
-        return self.code.splat(INT, self.code.let(f"trunc i64 {t} to i32"))
+    def _emitter(self, t: Index, group: Index, tile: Index, setting: Index, width: int) -> Emitter:
+        """Return an emitter for one tile of streams, and one of `width` settings."""
+        code, layout, row = self.code, self.layout, self.layout.setting_row
+        places = {space: Place(f"%{space}", 1, True) for space in ("tables", "constants")}
+        for space in ("streams", "shared", "own", "by_stream", "by_run"):
+            pointer, words = f"%{space}", self._vectors[space] * layout.lanes
+            by_setting = layout.setting_tiles if space in ("own", "by_run") else 1
+            if space not in self.plan.vectors:
+                pointer = code.address(pointer, group, words * by_setting * layout.group)
+            pointer = code.address(pointer, tile, words * by_setting)
+            pointer = code.address(pointer, setting if by_setting > 1 else 0, words)
+            places[space] = Place(pointer, layout.lanes, False)
+        turn = code.let(f"urem i64 {t}, {FOLD_EVERY}")
+        scheduled = code.address("%scheduled", turn, self._vectors["scheduled"] * row)
+        for space, pointer in (("settings", "%settings"), ("scheduled", scheduled)):
+            places[space] = Place(code.address(pointer, setting, width), row, width == 1)
+        time = code.splat(INT, code.let(f"trunc i64 {t} to i32"))
+        return Emitter(code, STREAM if width == 1 else SETTING, places, time, self.plan.homes)
 
-    def _tile(self, space: str, index: str, base: str = "", tiles: int = 1) -> Place:
-        words = self.stages.words(space) * self.layout.lanes * tiles
-        return Place(self.code.address(base or f"%{space}", index, words), self.layout.lanes, False)
-
-    def _settings(self, t: str, index: str | int, width: int) -> dict[str, Place]:
-        code, row = self.code, self.layout.setting_row
-        bases = {"settings": "%settings"}
-        if t:
-            turn = code.let(f"urem i64 {t}, {FOLD_EVERY}")
-            bases["scheduled"] = code.address(
-                "%scheduled", turn, self.stages.words("scheduled") * row
-            )
-        return {
-            space: Place(code.address(base, index, width), row, width == 1)
-            for space, base in bases.items()
-        }
-
-    def _level(self, node: Node) -> int:
-        """Return 0 for a node that lasts for a tile of streams, 1 for a step, 2 for a setting."""
-        if self.layout.setting_tiles == 1:
-            return 2 if node.depends & TIME else 0
-        return 2 if node.depends & SETTING else 1 if node.depends & TIME else 0
-
-    def _steps(self, emitter: Emitter, own: str, start: str, stop: str) -> None:
-        code, layout, stores = self.code, self.layout, self.stages.step
-        nodes = needed(stores)
-        once = [s for s in stores if s.memory.space == "shared" and layout.setting_tiles > 1]
-        each = [s for s in stores if s.memory.space == "own" or layout.setting_tiles == 1]
-        lifted = defaultdict(list)
-        for node in nodes:
-            for arg in node.args:
-                if self._level(arg) < self._level(node):
-                    lifted[self._level(arg)].append(arg)
-        for node in (node for store in stores for node in store.needs):
-            lifted[self._level(node)].append(node)
-        orderer, done = Orderer(nodes, self._level), set[Node]()
-        emitter.emit(orderer.nodes(lifted[0], done))
-        with code.loop(start, stop) as t:
-            step = emitter.inner(self._time(t))
-            step.emit(orderer.nodes(lifted[1], done))
-            with code.loop(0, layout.setting_tiles) as tile:
-                places = self._settings(t, tile, layout.setting_width)
-                update = step.inner(own=self._tile("own", tile, own), **places)
-                update.emit(orderer.with_stores(each, done))
-            step.emit(once)
+    def _phase(self, phase: Phase, t: Index, group: Index) -> None:
+        code, layout = self.code, self.layout
+        settings = layout.setting_tiles if phase.level == OWN else 1
+        with code.loop(0, layout.group) as tile, code.loop(0, settings) as setting:
+            self._emitter(t, group, tile, setting, layout.setting_width).emit(phase.items)
 
     def period(self, start: str, stop: str) -> None:
-        code, layout = self.code, self.layout
-        fixed = {space: Place(f"%{space}", 1, True) for space in ("tables", "constants")}
+        code, layout, phases = self.code, self.layout, self.plan.phases
         with code.loop(start, stop) as t, code.loop(0, layout.setting_row // layout.lanes) as tile:
-            places = fixed | self._settings(t, tile, layout.lanes)
-            _flat(Emitter(code, SETTING, places, self._time(t)), self.stages.schedule)
-        with code.loop(0, layout.stream_tiles) as tile:
-            places = fixed | {space: self._tile(space, tile) for space in ("streams", "shared")}
-            emitter = Emitter(
-                code, layout.in_lanes, places | self._settings("", 0, layout.setting_width)
-            )
-            own = self._tile("own", tile, tiles=layout.setting_tiles).pointer
-            self._steps(emitter.inner(), own, start, stop)
-            due = code.let(f"icmp eq i64 {code.let(f'urem i64 {stop}, {FOLD_EVERY}')}, 0")
-            with code.seldom(due), code.loop(0, layout.setting_tiles) as setting:
-                _flat(emitter.inner(own=self._tile("own", setting, own)), self.stages.fold)
+            self._emitter(t, 0, 0, tile, layout.lanes).emit(_ordered(self.stages.schedule))
+        with code.loop(0, layout.stream_tiles // layout.group) as group:
+            for phase in (phase for phase in phases if phase.level == FIXED):
+                self._phase(phase, 0, group)
+            with code.loop(start, stop) as t:
+                for phase in (phase for phase in phases if phase.level != FIXED):
+                    self._phase(phase, t, group)
+            with code.seldom(
+                code.let(f"icmp eq i64 {code.let(f'urem i64 {stop}, {FOLD_EVERY}')}, 0")
+            ):
+                self._phase(Phase(OWN, _ordered(self.stages.fold)), 0, group)
 
 
-def _set_mode(code: Code, architecture: str, mode: str = "") -> str:
-    """Flush denormals to zero as XLA does, and return the old mode; or put `mode` back."""
+def _ordered(stores: list[Store]) -> list[Item]:
+    return Orderer(needed(stores), lambda _: 0).with_stores(stores, set())
+
+
+@contextmanager
+def _denormals_flushed(code: Code, architecture: str) -> Iterator[None]:
+    """Flush denormals to zero as XLA does, and put the thread's mode back afterwards."""
     if architecture == "x86_64":
-        slot = mode if mode else code.let("alloca i32")
-        if mode:
-            return code.call("void", "llvm.x86.sse.ldmxcsr", ("ptr", mode))
-        flushing = code.let("alloca i32")
-        code.call("void", "llvm.x86.sse.stmxcsr", ("ptr", slot))
-        bits = code.let(f"or i32 {code.let(f'load i32, ptr {slot}')}, {_FLUSH_X86}")
-        code.do(f"store i32 {bits}, ptr {flushing}")
-        code.call("void", "llvm.x86.sse.ldmxcsr", ("ptr", flushing))
-        return slot
-    if architecture in ("aarch64", "arm64"):
-        old = mode or code.call("i64", "llvm.aarch64.get.fpcr")
-        new = mode or code.let(f"or i64 {old}, {_FLUSH_ARM}")
-        code.call("void", "llvm.aarch64.set.fpcr", ("i64", new))
-        return old
-    return ""
+        old, new = code.let("alloca i32"), code.let("alloca i32")
+        code.call("void", "llvm.x86.sse.stmxcsr", ("ptr", old))
+        bits = code.let(f"or i32 {code.let(f'load i32, ptr {old}')}, {_FLUSH_X86}")
+        code.do(f"store i32 {bits}, ptr {new}")
+        setter, kind = "llvm.x86.sse.ldmxcsr", "ptr"
+    elif architecture in ("aarch64", "arm64"):
+        old = code.call("i64", "llvm.aarch64.get.fpcr")
+        new = code.let(f"or i64 {old}, {_FLUSH_ARM}")
+        setter, kind = "llvm.aarch64.set.fpcr", "i64"
+    else:
+        yield
+        return
+    code.call("void", setter, (kind, new))
+    yield
+    code.call("void", setter, (kind, old))
 
 
-def module(stages: Stages, layout: Layout, architecture: str) -> str:
-    """Return the IR of `advance(*spaces, start, stop)`, which needs start < stop."""
+def module(stages: Stages, layout: Layout, architecture: str) -> Module:
+    """Return the IR of `advance(*BUFFERS, start, stop)`, which needs start < stop."""
     loops = _Loops(stages, layout)
     code = loops.code
-    mode = _set_mode(code, architecture)
     first = code.let(f"udiv i64 %start, {FOLD_EVERY}")
     last = code.let(f"udiv i64 {code.let(f'add i64 %stop, {FOLD_EVERY - 1}')}, {FOLD_EVERY}")
-    with code.loop(first, last) as period:
+    with _denormals_flushed(code, architecture), code.loop(first, last) as period:
         low = code.let(f"mul i64 {period}, {FOLD_EVERY}")
         high = code.let(f"add i64 {low}, {FOLD_EVERY}")
         start = code.call("i64", "llvm.smax.i64", ("i64", low), ("i64", "%start"))
         stop = code.call("i64", "llvm.smin.i64", ("i64", high), ("i64", "%stop"))
         loops.period(start, stop)
-    _set_mode(code, architecture, mode)
-    pointers = ", ".join(f"ptr noalias %{space}" for space in SPACES)
+    pointers = ", ".join(f"ptr noalias %{space}" for space in BUFFERS)
     # Without this, LLVM halves vectors of 512 bits on processors that have them.
     width = f'"min-legal-vector-width"="{32 * layout.lanes}"'
-    head = f"define void @advance({pointers}, i64 %start, i64 %stop) nounwind {width} {{"
-    return "\n".join([*sorted(code.declarations), head, *code.lines, "  ret void", "}"])
+    head = f"define void @advance({pointers}, i64 %start, i64 %stop) nounwind alignstack(64) {width} {{"
+    text = "\n".join([*sorted(code.declarations), head, *code.lines, "  ret void", "}"])
+    tiles = {"by_stream": layout.group, "by_run": layout.group * layout.setting_tiles}
+    return Module(text, {s: n * loops.plan.vectors[s] * layout.lanes for s, n in tiles.items()})

@@ -18,7 +18,7 @@ _LARGEST_ANGLE = 8192.0
 
 @functools.cache
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """Return the coefficients that interpolate at Chebyshev points, which is nearly the best fit."""
+    """Return the coefficients that interpolate at Chebyshev points: nearly the best fit."""
     fitted = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
     return list(fitted.convert(kind=Polynomial).coef)
 

@@ -4,12 +4,16 @@ Nodes go depth first, so that a value is used soon after it is made. State is re
 each use, and stored as soon as its old value is finished with: so it is never spilled.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxgtd.engines.fused.graph import Node, reachable
 from jaxgtd.engines.fused.stages import Store
+
+# Table rows are read in pieces of this many words, the width of the narrowest vectors.
+PIECE = 4
+_MANY_USERS = 4
 
 
 class Branch(NamedTuple):
@@ -28,13 +32,24 @@ def is_leaf(node: Node) -> bool:
     return node.op in ("constant", "read", "time") and not node.args
 
 
+def made_by(item: Item) -> list[Node]:
+    return item.results if isinstance(item, Branch) else [item] if isinstance(item, Node) else []
+
+
+def _piece(read: Node) -> tuple[object, ...]:
+    memory, distance = read.detail
+    return memory, read.args, distance // PIECE
+
+
 class Orderer:
     """Orders parts of one graph. `level` tells which loop a node belongs in."""
 
     def __init__(self, nodes: Iterable[Node], level: Callable[[Node], int]) -> None:
         self._level = level
-        self._siblings = defaultdict(list)
+        self._siblings, self._pieces = defaultdict(list), defaultdict(list)
         for node in nodes:
+            if node.op == "read":
+                self._pieces[_piece(node)].append(node)
             if node.op == "branch":
                 self._siblings[node.args[0], node.detail, level(node)].append(node)
 
@@ -67,8 +82,9 @@ class Orderer:
                 items.append(Branch(body, results, {}))
                 done.update(results)
             elif node is not None:
-                items.append(node)
-                done.add(node)
+                together = self._pieces[_piece(node)] if node.op == "read" else [node]
+                items += together
+                done.update(together)
         return items
 
     def with_stores(self, stores: Sequence[Store], done: set[Node]) -> list[Item]:
@@ -81,7 +97,13 @@ class Orderer:
         for store in stores:
             deepest[store.memory] = max(deepest[store.memory], depth[store.value])
         ordered = sorted(stores, key=lambda store: deepest[store.memory])
-        return _placed(self.nodes((n for store in ordered for n in store.needs), done), stores)
+        roots = [node for store in ordered for node in store.needs]
+        # Before them go the numbers that scale whole arrays, such as a step size times an error.
+        # Those read all of the old state, which can then be overwritten element by element.
+        always = [item for item in self.nodes(roots, set(done)) if isinstance(item, Node)]
+        users = Counter(arg for node in always for arg in set(node.args))
+        factors = [node for node in always if users[node] >= _MANY_USERS and node.op != "read"]
+        return _placed(self.nodes([*sorted(factors, key=lambda n: n.index), *roots], done), stores)
 
 
 def _reads(item: Node | Branch) -> Iterator[Node]:
@@ -98,7 +120,7 @@ def _reads(item: Node | Branch) -> Iterator[Node]:
 def _placed(items: list[Node | Branch], stores: Sequence[Store]) -> list[Item]:
     made, last_read = {}, {}
     for place, item in enumerate(items):
-        made.update(dict.fromkeys(item.results if isinstance(item, Branch) else [item], place))
+        made.update(dict.fromkeys(made_by(item), place))
         for read in _reads(item):
             # A read at a computed index may touch any element.
             last_read[read.detail[0] if read.args else read.detail] = place

@@ -89,7 +89,7 @@ def _allot(space: str, tree: PyTree) -> list[Memory]:
 
 
 def _held(node: Node) -> Node:
-    """Return `node` as a word in a register: a plain read is made when used, which may be too late."""
+    """Return `node` as a word in a register. A plain read is made at its use: maybe too late."""
     node = convert(node, WORD) if node.kind == BOOL else node
     return node.graph.node("hold", node.kind, (node,)) if node.op == "read" else node
 
