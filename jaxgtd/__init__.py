@@ -1,0 +1,49 @@
+"""Run thousands of seeds of linear RL algorithms at once, and test their convergence rates."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxgtd.errors import InputError, SweepWarning
+
+if TYPE_CHECKING:
+    from jaxgtd.analysis import fit_rate
+    from jaxgtd.sweeps.predicting import predict
+    from jaxgtd.sweeps.problem_section import load_problem
+    from jaxgtd.sweeps.result import open_result
+    from jaxgtd.sweeps.running import run
+    from jaxgtd.sweeps.solving import solve
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "SweepWarning",
+    "fit_rate",
+    "load_problem",
+    "open_result",
+    "predict",
+    "run",
+    "solve",
+]
+
+# Loaded on first use, so that `--help` and `import jaxgtd.kernels` pay only for what they need.
+_HOMES = {
+    "fit_rate": "analysis",
+    "load_problem": "sweeps.problem_section",
+    "open_result": "sweeps.result",
+    "predict": "sweeps.predicting",
+    "run": "sweeps.running",
+    "solve": "sweeps.solving",
+}
+_PACKAGES = ("algorithms", "analysis", "kernels", "problems", "samplers", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxgtd.{_HOMES[name]}"), name)
+    if name in _PACKAGES:
+        return importlib.import_module(f"jaxgtd.{name}")
+    raise AttributeError(f"module 'jaxgtd' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *_PACKAGES]

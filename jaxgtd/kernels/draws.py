@@ -13,7 +13,7 @@ _WORDS = 2**32
 
 def threefry(key: Array, first: Array, second: Array) -> tuple[Array, Array]:
     """Return two uint32 words for a counter, by Threefry-2x32-20 (Salmon et al., 2011)."""
-    chex.assert_shape(key, (2,))
+    chex.assert_axis_dimension(key, 0, 2)
     keys = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
     left, right = first + keys[0], second + keys[1]
     for group in range(1, 6):

@@ -142,5 +142,5 @@ class Chain:
             )
         except linalg.ArpackNoConvergence:
             raise Unavailable(
-                f"with over {DENSE_STATES:,} states it is found only if it stands apart from the rest."
+                f"past {DENSE_STATES:,} states it is found only if well apart from the rest."
             ) from None

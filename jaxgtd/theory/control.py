@@ -81,7 +81,7 @@ class ControlTheory:
 
     def field(self, weights: Floats) -> Field:
         problem, features, live = self.problem, self.features, self.states
-        states, actions, size = features.shape
+        states, _, size = features.shape
         flat, values = features.reshape(-1, size), features @ weights
         acting, slopes = self.policy(weights)
         judged = self._greedy(values) if self.greedy else acting

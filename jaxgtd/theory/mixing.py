@@ -95,6 +95,6 @@ class Mixing:
         edges, chance = problem.edges.take(taken), self.chain.chances[taken]
         excess = np.vstack([fresh, problem.initial[states] @ fresh]) - law
         row = np.where(edges.terminal, states.size, np.searchsorted(states, edges.next_state))
-        # An edge's law is its state's times a fixed chance, but for the first edge still being held.
+        # An edge's law is its state's times a fixed chance, plus that of being held throughout.
         own = chance * excess[row, np.searchsorted(states, edges.state)]
         return float((np.abs(excess).sum(axis=1)[row] - np.abs(own) + np.abs(own + held)).max())

@@ -1,0 +1,3 @@
+from jaxgtd.cli import main
+
+main()

@@ -1,0 +1,41 @@
+"""What `jaxgtd check` does."""
+
+import importlib
+import sys
+from pathlib import Path
+
+from rich.table import Table
+
+from jaxgtd import engines
+from jaxgtd.cli.printing import console
+from jaxgtd.studies.report import write_report
+from jaxgtd.studies.study import PAPERS, Study
+from jaxgtd.sweeps.folder import writing
+from jaxgtd.sweeps.workers import find_devices
+from jaxgtd.values import choice, count
+
+
+def check_papers(
+    paper: str | None, out: Path, full: bool, root_seed: int, engine: str, device: str | None
+) -> bool:
+    """Run the studies, and return whether every verdict is the expected one."""
+    papers = list(PAPERS) if paper is None else [choice("the paper", paper, PAPERS)]
+    count("--root-seed", root_seed, least=0, most=2**64 - 1)
+    choice("--engine", engine, engines.ENGINES)
+    print(f"Device {find_devices(device)[0].platform}, engine {engine}", file=sys.stderr)
+    findings = []
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        for name in papers:
+            study = Study(name, out, full, root_seed, engine, device)
+            for check in importlib.import_module(f"jaxgtd.studies.{name}").CHECKS:
+                findings += check(study)
+        write_report(findings, out, full, root_seed)
+    table = Table("id", "claim", "verdict", box=None)
+    table.columns[0].no_wrap = True
+    for finding in findings:
+        surprise = "" if finding.as_expected else f" (expected: {finding.expected})"
+        table.add_row(finding.id, finding.claim, finding.verdict + surprise)
+    console().print(table)
+    print(f"Wrote report.md, claims.json and figures in {out}", file=sys.stderr)
+    return all(finding.as_expected for finding in findings)

@@ -1,0 +1,114 @@
+"""The axes under [sweep]: their values, labels and names."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from jaxgtd import algorithms, limits, problems
+from jaxgtd.algorithms.control import BEHAVIOUR, POLICIES
+from jaxgtd.errors import InputError, located
+from jaxgtd.sweeps.names import AVERAGES, RESERVED
+from jaxgtd.values import canonical, count, number, settings, shown
+
+Path = tuple[str, ...]
+
+# A range over one of these is rounded to whole numbers.
+_COUNTS = {"steps", "replay", "period", "states", "actions", "successors", "features", "order"}
+_COUNTS |= {"size", "time_limit", "instance", "root_seed"}
+_WORDS = {*algorithms.BUILT_IN, *problems.BUILT_IN, *POLICIES, BEHAVIOUR, *AVERAGES}
+_WORDS |= {"markov", "iid", "float32", "float64", "fourier", "radial"}
+_WORDS |= {"tabular", "inverted", "dependent"}
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    path: Path
+    values: tuple[Any, ...]
+    labels: tuple[Any, ...]  # all numbers, or all text
+
+    @property
+    def key(self) -> Path:
+        return tuple(map(canonical, self.path))
+
+
+def read_axes(table: object, path: Path = ()) -> Iterator[Axis]:
+    if not isinstance(table, Mapping):
+        raise InputError(f"[sweep] must be a table of axes, not {shown(table)}.")
+    for word, value in table.items():
+        here = (*path, word)
+        if isinstance(value, Mapping) and value and not {"from", "to"} & set(map(canonical, value)):
+            yield from read_axes(value, here)
+            continue
+        with located(f"[sweep] {'.'.join(here)}"):
+            values = _values(value, whole=canonical(word) in _COUNTS)
+            if len(here) == 1 and canonical(word) in ("problem", "algorithm"):
+                here = (word, "name")
+            yield Axis(here, values, _labels(values))
+
+
+def _values(given: Any, whole: bool) -> tuple[Any, ...]:
+    if isinstance(given, Mapping) and given:
+        return _range(settings(given, ("from", "to", "count")), whole)
+    if isinstance(given, str) or not (isinstance(given, Sequence | Mapping) or np.ndim(given)):
+        raise InputError(f"an axis is a list or {{from, to, count}}, not {shown(given)}.")
+    if not count("the number of values", len(given), least=0, most=limits.CELLS):
+        raise InputError("the axis is empty. Give it a value, or remove it.")
+    values = np.asarray(given).tolist() if hasattr(given, "shape") else given
+    return tuple(value.item() if isinstance(value, np.generic) else value for value in values)
+
+
+def _range(given: dict[str, Any], whole: bool) -> tuple[Any, ...]:
+    if missing := {"from", "to", "count"} - set(given):
+        raise InputError(f'a range needs from, to and count; "{missing.pop()}" is missing.')
+    ends = (number(f"{end} of a log-spaced range", given[end], above=0) for end in ("from", "to"))
+    values = np.geomspace(*ends, count("count", given["count"], most=limits.CELLS))
+    # Rounded, so that 0.1 in the middle of a range can be selected as 0.1.
+    return tuple(round(value) if whole else float(f"{value:.12g}") for value in values.tolist())
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return canonical(value) if canonical(value) in _WORDS else value
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key}={_text(item)}" for key, item in value.items())
+    if isinstance(value, Real | PurePath):
+        return str(value)
+    if isinstance(value, list) and all(isinstance(item, Real) for item in value):
+        return str(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _labels(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    numeric = all(isinstance(value, Real) and not isinstance(value, bool) for value in values)
+    if numeric and any(math.isnan(value) for value in values if isinstance(value, float)):
+        raise InputError("the axis holds NaN.")
+    labels = list(values if numeric else map(_text, values))
+    repeats = Counter(labels)
+    for index, (value, label) in enumerate(zip(values, tuple(labels), strict=True)):
+        if repeats[label] == 1:
+            continue
+        plain = isinstance(value, str | Real | PurePath | None) or label.startswith("[")
+        if plain or sum(other is value for other in values) > 1:
+            raise InputError(f"the value {shown(label)} is repeated. Give each once.")
+        labels[index] = f"{label} {index}"
+    return tuple(labels)
+
+
+def axis_names(keys: Sequence[Path], taken: set[str]) -> dict[Path, str]:
+    """Name each axis by its last word, or by more words where that would be ambiguous."""
+
+    def words(key: Path) -> Path:
+        return key[:-1] if key[-1] == "name" and len(key) > 1 else key
+
+    short = {key: "_".join(words(key)[1:] or words(key)) for key in keys}
+    uses = Counter(short.values())
+    clashes = {name for name, times in uses.items() if times > 1} | RESERVED | taken
+    return {key: "_".join(words(key)) if name in clashes else name for key, name in short.items()}

@@ -1,0 +1,101 @@
+"""Finding what a sweep names, and calling it with the sweep's settings."""
+
+import dataclasses
+import hashlib
+import importlib
+import inspect
+import sys
+import threading
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxgtd.errors import InputError, suggestion, users_code
+from jaxgtd.problems.files import reading
+from jaxgtd.values import choice, count, flag, number, settings, shown
+
+_loading = threading.RLock()
+
+
+def _load_file(path: Path) -> types.ModuleType:
+    """Run a Python file as a module named for its text, so that an edited file is run again."""
+    with reading(path, "Python"):
+        source = path.read_bytes().replace(b"\r\n", b"\n")
+    name = f"jaxgtd_user_{hashlib.sha256(source).hexdigest()[:16]}"
+    with _loading:
+        if name not in sys.modules:
+            module = types.ModuleType(name)
+            module.__file__ = str(path)
+            # Dataclasses look their module up, and the file may import its neighbours.
+            sys.modules[name] = module
+            sys.path.insert(0, str(path.parent))
+            try:
+                with users_code(f"loading {path.name}"):
+                    exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+            except InputError:
+                del sys.modules[name]
+                raise
+            finally:
+                sys.path.remove(str(path.parent))
+        return sys.modules[name]
+
+
+def is_import_path(value: object) -> bool:
+    return isinstance(value, str) and ":" in value
+
+
+def find(what: str, value: Any, built_in: Mapping[str, Any], folder: Path) -> Any:
+    """Return a built-in by name, the target of "file.py:Name" or "module:Name", or `value`."""
+    if not is_import_path(value):
+        plain = isinstance(value, str | int | float | list | None)
+        return built_in[choice(what, value, built_in)] if plain else value
+    place, name = (part.strip() for part in value.rsplit(":", 1))
+    if place.lower().endswith(".py"):
+        module = _load_file(local_path(place, folder))
+    else:
+        with users_code(f"importing {place}"):
+            module = importlib.import_module(place)
+    if not hasattr(module, name):
+        public = [known for known in vars(module) if not known.startswith("_")]
+        raise InputError(f"{place} defines no {shown(name)}. {suggestion(name, public)}")
+    return getattr(module, name)
+
+
+def local_path(value: Any, folder: Path) -> Path:
+    if not isinstance(value, str | Path):
+        raise InputError(f"expected the path of a file, not {shown(value)}.")
+    return folder / Path(str(value).replace("\\", "/")).expanduser()
+
+
+def parameters(factory: Any) -> dict[str, inspect.Parameter]:
+    """Return the keywords of a function, a class, or a dataclass instance's class."""
+    if not inspect.isroutine(factory) and not inspect.isclass(factory):
+        return parameters(type(factory)) if dataclasses.is_dataclass(factory) else {}
+    found = inspect.signature(factory).parameters.items()
+    return {k: p for k, p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
+    """Check a value against a plain annotation, so that users' classes need no checks."""
+    kind = getattr(parameter.annotation, "__name__", parameter.annotation)
+    if kind == "float" and value not in (float("inf"), float("-inf")):
+        return number(name, value)
+    if kind == "int":
+        return count(name, value, least=-(2**63), most=2**63)
+    if kind == "bool":
+        return flag(name, value)
+    return tuple(value) if isinstance(value, list) else value
+
+
+def construct(factory: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+    """Call a class or function with checked settings, or copy an instance with them changed."""
+    known = parameters(factory)
+    values = {k: _typed(k, v, known[k]) for k, v in settings(given, known).items()}
+    name = getattr(factory, "__name__", type(factory).__name__)
+    with users_code(f"building {name}"):
+        if not inspect.isroutine(factory) and not inspect.isclass(factory):
+            return dataclasses.replace(factory, **values) if values else factory  # type: ignore[type-var]
+        if missing := [k for k, p in known.items() if p.default is p.empty and k not in values]:
+            raise InputError(f"{name} needs the setting {shown(missing[0])}.")
+        return factory(**values)

@@ -1,0 +1,73 @@
+"""What a sweep will cost, from a short trial of each kind of block."""
+
+import time
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgtd import engines
+from jaxgtd.sweeps.blocks import Job, jobs_of
+from jaxgtd.sweeps.groups import Group
+from jaxgtd.sweeps.readings import Gauge
+from jaxgtd.sweeps.result import result_bytes
+from jaxgtd.sweeps.running import Session
+
+_TRIAL_SECONDS = 0.15
+# Python with JAX, xarray and LLVM loaded, and how many copies of a block are alive at its peak.
+_BASE_BYTES = 500e6
+_COPIES = 4
+
+
+class Estimate(NamedTuple):
+    runs: int
+    updates: int
+    blocks: int
+    memory_bytes: float
+    disk_bytes: float
+    seconds: float
+
+
+def _block_seconds(group: Group, job: Job, device: Any) -> float:
+    rows, columns, seeds = job.members(group)
+    checkpoints = group.plan.checkpoints(group.first)
+    with group.precision():
+        inputs = group.inputs(rows, columns, seeds)
+        carry = group.start(inputs, rows, columns)
+        block = engines.build(job.tranche.engine, group.program, inputs, carry, device).load(
+            inputs, carry
+        )
+        gauge, done, span = Gauge(group, inputs, rows, columns), 0, 16
+        for _ in range(2):  # the first reading compiles
+            block.advance(done, done := done + 1)
+            began = time.perf_counter()
+            gauge.read(block.carry().own, np.zeros(job.tranche.shape, bool))
+            reading = time.perf_counter() - began
+        while True:
+            began = time.perf_counter()
+            block.advance(done, done := done + span)
+            if (taken := time.perf_counter() - began) > _TRIAL_SECONDS or done >= checkpoints[-1]:
+                return taken / span * checkpoints[-1] + reading * len(checkpoints)
+            span *= 4
+
+
+def estimate(session: Session) -> Estimate:
+    """Return the cost of the whole sweep, whatever a folder may already hold."""
+    session.settle(None)
+    plan, blocks, seconds, pieces, largest, tables = session.plan, 0, 0.0, 0, 0, 0
+    for tranche in session.tranches:
+        group = session.groups[tranche.group]
+        jobs = list(jobs_of(tranche, group))
+        size = group.bytes_per_run * tranche.shape[0] * tranche.shape[1]
+        seconds += len(jobs) * _block_seconds(group, jobs[0], session.devices[0])
+        blocks, pieces, largest = blocks + len(jobs), pieces + len(jobs) * size, max(largest, size)
+        tables += sum(leaf.nbytes for leaf in jax.tree.leaves(group.tables))
+    busy, seeds = min(session.workers, blocks), plan.description.seeds
+    return Estimate(
+        runs=seeds * len(plan.cells),
+        updates=seeds * sum(plan.checkpoints(cell)[-1] for cell in plan.cells),
+        blocks=blocks,
+        memory_bytes=_BASE_BYTES + _COPIES * (tables + busy * largest),
+        disk_bytes=pieces + result_bytes(plan),
+        seconds=seconds / busy,
+    )

@@ -1,0 +1,88 @@
+"""Matching a sweep to what a folder already holds."""
+
+from typing import Any
+
+from jaxgtd.errors import InputError, located
+from jaxgtd.sweeps.blocks import Tranche, new_tranche
+from jaxgtd.sweeps.folder import Folder
+from jaxgtd.sweeps.groups import Group
+from jaxgtd.sweeps.identity import difference, identity
+from jaxgtd.sweeps.plan import Plan
+
+
+def fresh_tranches(groups: list[Group], seeds: range, engine: str, device: Any) -> list[Tranche]:
+    with located(groups[0].plan.description.origin):
+        return [
+            new_tranche(index, group, seeds, engine, device) for index, group in enumerate(groups)
+        ]
+
+
+def record_of(plan: Plan, tranches: list[Tranche], device: Any) -> dict[str, Any]:
+    return {
+        "seeds": plan.description.seeds,
+        "steps": max(cell.steps for cell in plan.cells),
+        "rule": plan.rule,
+        "checkpoints": list(plan.steps),
+        "device": device.platform,
+        "identity": identity(plan),
+        "tranches": [tranche._asdict() for tranche in tranches],
+    }
+
+
+def _carried_checkpoints(plan: Plan, record: dict[str, Any], folder: Folder) -> tuple[int, ...]:
+    """Return the checkpoints of the sweep as the folder carries it on."""
+    old, steps = tuple(record["checkpoints"]), max(cell.steps for cell in plan.cells)
+    if steps < record["steps"]:
+        raise folder.refuse(f"steps was {record['steps']:,} and is now {steps:,}, which is fewer")
+    if plan.layout.has_horizons or (steps == record["steps"] and plan.rule == record["rule"]):
+        return old
+    beyond = tuple(step for step in plan.steps if step > old[-1])
+    if any(cell.algorithm.average == "tail" for cell in plan.cells):
+        raise folder.refuse("its steps or checkpoints differ, and a tail average depends on both")
+    if set(plan.steps) <= {*old, *beyond} and plan.steps[-1] >= old[-1]:
+        return plan.steps
+    if isinstance(plan.rule, int) and plan.rule == record["rule"]:
+        plan.note(
+            None, f"up to step {old[-1]:,} the checkpoints are those that the folder already holds."
+        )
+        return old + beyond
+    raise folder.refuse(f"checkpoints was {record['rule']} and is now {plan.rule}")
+
+
+def carried_on(
+    plan: Plan,
+    groups: list[Group],
+    record: dict[str, Any],
+    folder: Folder,
+    engine: str,
+    device: Any,
+) -> list[Tranche]:
+    """Return the folder's tranches, with more for new seeds, and set the plan's checkpoints."""
+    seeds, steps = plan.description.seeds, max(cell.steps for cell in plan.cells)
+    try:
+        if found := difference(record["identity"], identity(plan)):
+            tuned = steps != record["steps"] and "step_size" in found
+            raise folder.refuse(found + " (with a horizon_power, steps sets the scale)" * tuned)
+        if seeds < record["seeds"]:
+            raise folder.refuse(
+                f"seeds was {record['seeds']:,} and is now {seeds:,}, which is fewer"
+            )
+        if record["device"] != device.platform:
+            raise folder.refuse(
+                f"it ran on the {record['device']}, and this run is on the {device.platform}"
+            )
+        tranches = [Tranche(**{**t, "shape": tuple(t["shape"])}) for t in record["tranches"]]
+        plan.steps = _carried_checkpoints(plan, record, folder)
+    except (KeyError, TypeError, IndexError):
+        raise InputError(
+            f"{folder.path}: its record.json is damaged. Use --fresh to start again."
+        ) from None
+    if other := {tranche.engine for tranche in tranches} - {engine} if engine != "auto" else None:
+        raise folder.refuse(f"it ran on the {other.pop()} engine, and this run asks for {engine}")
+    if seeds > record["seeds"]:
+        for old in tranches[: len(groups)]:
+            more = new_tranche(
+                old.group, groups[old.group], range(record["seeds"], seeds), old.engine, device
+            )
+            tranches.append(more._replace(reason=old.reason))
+    return tranches

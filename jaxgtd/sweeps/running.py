@@ -1,0 +1,205 @@
+"""`run`: from a sweep's description to its result."""
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+from threadpoolctl import threadpool_limits
+
+from jaxgtd import engines, limits
+from jaxgtd.errors import InputError, SweepWarning, located
+from jaxgtd.sweeps import cluster
+from jaxgtd.sweeps.advice import advise
+from jaxgtd.sweeps.blocks import Job, Piece, Tranche, jobs_of
+from jaxgtd.sweeps.description import SweepLike, describe
+from jaxgtd.sweeps.folder import RESULT, DamagedPiece, Folder
+from jaxgtd.sweeps.forecasts import forecast_variables
+from jaxgtd.sweeps.groups import Group, find_groups
+from jaxgtd.sweeps.keepers import InMemory, Meter, OnDisk
+from jaxgtd.sweeps.plan import Plan
+from jaxgtd.sweeps.readings import try_metrics
+from jaxgtd.sweeps.result import in_memory, open_result, result_bytes, skeleton, write_result
+from jaxgtd.sweeps.resuming import carried_on, fresh_tranches, record_of
+from jaxgtd.sweeps.workers import find_devices, run_locally, worker_count
+from jaxgtd.values import choice
+
+
+class Session:
+    """A sweep that has passed every check, with the machine that is to run it."""
+
+    def __init__(
+        self, sweep: SweepLike, engine: str, device: str | None, threads: int | None
+    ) -> None:
+        self.engine = choice("engine", engine, engines.ENGINES)
+        self.devices = find_devices(device)
+        self.workers = worker_count(self.devices, threads)
+        self.plan = plan = Plan(describe(sweep))
+        plan.measures  # noqa: B018 - refuses a metric that no cell has
+        with located(plan.description.origin):
+            self.groups = find_groups(plan)
+            for group in self.groups:
+                with group.precision():
+                    try_metrics(group)
+            advise(plan)
+        self.tranches: list[Tranche] = []
+        self._extras: tuple[tuple[int, ...], dict[str, Any]] | None = None
+
+    def settle(self, folder: Folder | None) -> None:
+        """Decide the blocks and checkpoints, given what a folder holds. Nothing is written."""
+        plan, device = self.plan, self.devices[0]
+        if folder is not None and (record := folder.record()) is not None:
+            self.tranches = carried_on(plan, self.groups, record, folder, self.engine, device)
+        elif not self.tranches:
+            seeds = range(plan.description.seeds)
+            self.tranches = fresh_tranches(self.groups, seeds, self.engine, device)
+        if self._extras is None or self._extras[0] != plan.steps:
+            with located(plan.description.origin):
+                self._extras = plan.steps, forecast_variables(plan)
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [job for t in self.tranches for job in jobs_of(t, self.groups[t.group])]
+
+    def attributes(self) -> dict[str, str]:
+        def joined(values: Iterator[str]) -> str:
+            return ", ".join(dict.fromkeys(values))
+
+        device = self.devices[0]
+        kind = "" if device.device_kind == device.platform else f" ({device.device_kind})"
+        return {
+            "engine": joined(t.engine for t in self.tranches),
+            "engine_reason": joined(t.reason for t in self.tranches),
+            "block_shape": joined(f"{t.shape[0]} x {t.shape[1]}" for t in self.tranches),
+            "device": device.platform + kind,
+        }
+
+    def headline(self, place: str) -> str:
+        about, plan = self.attributes(), self.plan
+        runs = len(plan.cells) * plan.description.seeds
+        return (
+            f"Device {about['device']}, engine {about['engine']}, {place}: {runs:,} runs of "
+            f"{'up to ' * plan.layout.has_horizons}{plan.steps[-1]:,} steps"
+        )
+
+    def frame(self) -> xr.Dataset:
+        assert self._extras is not None
+        return skeleton(self.plan, self._extras[1], self.attributes())
+
+
+def _pieces(
+    groups: list[Group], jobs: list[Job], folder: Folder
+) -> Iterator[tuple[Group, Job, Piece]]:
+    for job in jobs:
+        try:
+            piece = folder.load(job)
+        except DamagedPiece:
+            piece = None
+        if piece is None:
+            raise InputError(
+                f"{folder.path}: a piece was lost during the run. Run the same command again."
+            )
+        yield groups[job.tranche.group], job, piece
+
+
+def execute(
+    session: Session,
+    out: Path | None,
+    *,
+    fresh: bool = False,
+    scheduler: Any = None,
+    shard: tuple[int, int] | None = None,
+    progress: bool = False,
+    then: Callable[[xr.Dataset], None] = lambda _: None,
+) -> xr.Dataset | None:
+    """Run the session's blocks. A shard runs every N-th of them, and returns no result.
+
+    `then` is called on a saved result while the folder is still held.
+    """
+    plan, groups = session.plan, session.groups
+    folder = None if out is None else Folder(out)
+    session.settle(None if fresh else folder)
+    _check_room(session, folder, fresh)
+    with ExitStack() as held:
+        if scheduler is not None:
+            client = held.enter_context(cluster.connected(scheduler))
+            order = cluster.order_for(plan, session.devices[0].platform)
+            cluster.check_workers(client, order)
+        if folder is not None:
+            # Another shard may have begun the folder since it was looked at.
+            with held.enter_context(folder.claimed(shard)):
+                if fresh:
+                    folder.clear()
+                session.settle(folder)
+                folder.write_record(record_of(plan, session.tranches, session.devices[0]))
+        jobs = session.jobs if shard is None else session.jobs[shard[0] :: shard[1]]
+        meter = Meter(groups, jobs, progress)
+        keeper: Any = InMemory(groups, meter) if folder is None else OnDisk(folder, meter)
+        local = f"{session.workers} thread{'s' * (session.workers > 1)}"
+        local += f" on {len(session.devices)} devices" * (len(session.devices) > 1)
+        meter.console.print(session.headline(local if scheduler is None else "on a Dask cluster"))
+        for note in plan.notes:
+            warnings.warn(note, SweepWarning, stacklevel=3)
+        total, began = meter.total, time.perf_counter()
+        # BLAS's idle threads spin, and would take the cores from the engines.
+        with meter.running(), threadpool_limits(1, "blas"):
+            if scheduler is None:
+                run_locally(groups, jobs, keeper, session.devices, session.workers)
+            else:
+                cluster.run_on_cluster(client, order, groups, jobs, keeper)
+        kept = f"; {total - meter.total:,} were already saved" * (meter.total < total)
+        meter.console.print(
+            f"Made {meter.made:,} updates in {time.perf_counter() - began:.1f} s{kept}"
+        )
+        if folder is None:
+            return in_memory(session.frame(), plan, keeper.arrays)
+        if shard is not None:
+            return None
+        write_result(folder.path / RESULT, session.frame(), plan, _pieces(groups, jobs, folder))
+        then(result := open_result(folder.path))
+        return result
+
+
+def _check_room(session: Session, folder: Folder | None, fresh: bool) -> None:
+    size = result_bytes(session.plan)
+    if folder is None and size > limits.RESULT_BYTES_IN_MEMORY:
+        raise InputError(
+            f"the result would take {size / 1e9:,.1f} GB, over the limit of "
+            f"{limits.RESULT_BYTES_IN_MEMORY / 1e9:.1f} GB in memory. Give `out`, a folder."
+        )
+    if folder is not None and not fresh and size > (free := folder.free_bytes()):
+        raise InputError(
+            f"{folder.path}: the result needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB "
+            "is free. Make room, or keep fewer checkpoints or metrics."
+        )
+
+
+def run(
+    sweep: SweepLike,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    engine: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    fresh: bool = False,
+    scheduler: Any = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Run a sweep, given as a path or a dict, and return each metric over (axes..., seed, step).
+
+    With `out`, the result is saved in that folder, and the same call resumes it; `fresh` starts
+    it again. `scheduler` is a Dask client or its scheduler's address.
+
+    >>> sweep = {"steps": 100, "seeds": 8, "problem": "boyan", "algorithm": "td", "step_size": 0.1}
+    >>> run(sweep).squared_error.dims
+    ('seed', 'step')
+    """
+    session = Session(sweep, engine, device, threads)
+    folder = None if out is None else Path(out).expanduser()
+    result = execute(session, folder, fresh=fresh, scheduler=scheduler, progress=progress)
+    assert result is not None
+    return result
