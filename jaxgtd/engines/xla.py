@@ -111,7 +111,7 @@ class XlaEngine:
         tables = _uploads.get([self.device, *leaves], lambda: jax.device_put(leaves, self.device))
         streams, settings = put(_runs_last((inputs.streams, inputs.settings), 1))
         return (
-            Inputs(structure.unflatten(tables), streams, settings),
+            Inputs(jax.tree.unflatten(structure, tables), streams, settings),
             put(Carry(_runs_last(carry.shared, 1), _runs_last(carry.own, 2))),
         )
 

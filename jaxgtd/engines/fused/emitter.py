@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from jaxgtd.engines.fused.graph import BOOL, FLOAT, INT, Node
 from jaxgtd.engines.fused.instructions import SCALARS, Code
-from jaxgtd.engines.fused.ordering import PIECE, Branch, Item, made_by
+from jaxgtd.engines.fused.ordering import PIECE, Branch, Item
 from jaxgtd.engines.fused.stages import Store
 from jaxgtd.engines.fused.views import Memory
 
@@ -29,18 +29,17 @@ class Emitter:
         code: Code,
         in_lanes: int,
         places: Mapping[str, Place],
-        time: str = "",
-        homes: Mapping[Node, Store] | None = None,
+        time: str,
+        kept: Mapping[Node, Store],
     ) -> None:
-        """`in_lanes` is STREAM or SETTING. `homes` says where earlier code left its values."""
+        """`in_lanes` is STREAM or SETTING. `kept` says where earlier phases left their values."""
         self.code, self.in_lanes, self.places, self.time = code, in_lanes, places, time
         self._names: dict[Any, Any] = {}
-        self._homes = {node: (store, -_NEAR) for node, store in (homes or {}).items()}
+        self._kept = kept
+        self._homes: dict[Node, tuple[Store, int]] = {}  # each with the line of its store
 
     def emit(self, items: Iterable[Item]) -> None:
         for item in items:
-            for node in made_by(item):
-                self._homes.pop(node, None)
             if isinstance(item, Store):
                 self._store(item, self._value(item.value))
                 if item.offset is None:
@@ -66,11 +65,11 @@ class Emitter:
             if node not in self._names or node.detail[0].space not in ("settings", "scheduled"):
                 self._names[node] = self._load(node, *node.detail)
             return self._names[node]
-        if node in self._homes:
-            store, line = self._homes[node]
-            if node not in self._names or len(self.code.lines) - line > _NEAR:
-                return self._load(node, store.memory, store.distance)
-        return self._names[node]
+        store, line = self._homes.get(node, (None, 0))
+        if node in self._names and (store is None or len(self.code.lines) - line <= _NEAR):
+            return self._names[node]
+        store = store or self._kept[node]
+        return self._load(node, store.memory, store.distance)
 
     def _address(self, memory: Memory, distance: int, base: str = "") -> str:
         place = self.places[memory.space]
@@ -158,9 +157,9 @@ class Emitter:
         others = [self._value(result.args[2]) for result in merging]
         wanted, before = code.any_lane(self._value(branch.results[0].args[0])), code.block
         with code.seldom(wanted):
-            homes = {node: store for node, (store, _) in self._homes.items()}
-            inside = Emitter(code, self.in_lanes, self.places, self.time, homes)
+            inside = Emitter(code, self.in_lanes, self.places, self.time, self._kept)
             inside._names = dict(self._names)
+            inside._homes = {node: (store, -_NEAR) for node, (store, _) in self._homes.items()}
             inside.emit(branch.body)
             # Every result is worked out before any is stored, since one may need another's place.
             values = {result: inside._operation(result) for result in branch.results}

@@ -59,8 +59,10 @@ class FusedEngine:
 
     def __init__(self, stages: Stages, inputs: Inputs, target: Target | None = None) -> None:
         target = target or host()
-        counts = (len(jax.tree.leaves(part)[0]) for part in (inputs.settings, inputs.streams))
-        self.stages, self.layout = stages, _layout(*counts, lanes=target.lanes)
+        settings, streams = (
+            len(jax.tree.leaves(part)[0]) for part in (inputs.settings, inputs.streams)
+        )
+        self.stages, self.layout = stages, _layout(settings, streams, target.lanes)
         text, self._scratch = module(stages, self.layout, target.architecture)
         self.compiled = Compiled(text, target)
         self._constants = self._joined(

@@ -18,7 +18,7 @@ def _key(high: Node, low: Node) -> Node:
 
 
 def _hashed(key: Node, counter: Node | int) -> Node:
-    if not jax.config.jax_threefry_partitionable:
+    if not jax.threefry_partitionable.value:
         raise Unsupported("draws from keys while jax_threefry_partitionable is off")
     # The kernel uses only operators, so it builds a graph when it is given nodes.
     on_nodes: Any = threefry

@@ -159,7 +159,8 @@ def module(stages: Stages, layout: Layout, architecture: str) -> Module:
     pointers = ", ".join(f"ptr noalias %{space}" for space in BUFFERS)
     # Without this, LLVM halves vectors of 512 bits on processors that have them.
     width = f'"min-legal-vector-width"="{32 * layout.lanes}"'
-    head = f"define void @advance({pointers}, i64 %start, i64 %stop) nounwind alignstack(64) {width} {{"
+    attributes = f"nounwind alignstack(64) {width}"
+    head = f"define void @advance({pointers}, i64 %start, i64 %stop) {attributes} {{"
     text = "\n".join([*sorted(code.declarations), head, *code.lines, "  ret void", "}"])
     tiles = {"by_stream": layout.group, "by_run": layout.group * layout.setting_tiles}
     return Module(text, {s: n * loops.plan.vectors[s] * layout.lanes for s, n in tiles.items()})

@@ -130,8 +130,8 @@ def _wave(x: Node, quarters: int, name: str) -> Node:
     quadrant = (turns + (1.5 * 2**23 + quarters)).bits(INT)
     size = where((quadrant & 1).equals(0), sine, cosine)
     near = (size.bits(INT) ^ ((quadrant & 2) << 30)).bits(FLOAT)
-    far, first = abs(x) > _LARGEST_ANGLE, len(x.graph)
-    return where(far, library(name, x), near, branch=(first, len(x.graph)))
+    far = library(name, x)
+    return where(abs(x) > _LARGEST_ANGLE, far, near, branch=(far.index, far.index + 1))
 
 
 def sin(x: Node) -> Node:

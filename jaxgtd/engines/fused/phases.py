@@ -44,8 +44,8 @@ def _used_by(item: Item) -> Iterator[Node]:
         uses = (node for part in (*item.body, *item.results) for node in _used_by(part))
         yield from (node for node in uses if node not in inside)
     else:
-        uses = iter(item.needs if isinstance(item, Store) else item.args)
-        yield from (node for node in uses if not is_leaf(node))
+        args = item.needs if isinstance(item, Store) else item.args
+        yield from (node for node in args if not is_leaf(node))
 
 
 def _cut(items: Sequence[Item]) -> list[list[Item]]:

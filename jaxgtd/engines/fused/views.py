@@ -39,7 +39,7 @@ SPACES = {
     "own": STREAM | SETTING | TIME,
 }
 
-Dense = NDArray[np.object_]
+Dense = Any  # a NumPy array of nodes, for which NumPy's annotations have no type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -297,10 +297,10 @@ def test_kernels():
             [getattr(kernels, f"{n}_update")(weights, auxiliary, sample, 0.1) for n in pairs],
             (kernels.td_update(weights, sample, 0.1), kernels.sarsa_update(weights, sample, 0.1)),
             [kernels.project_l2((weights * size, auxiliary), 3.0) for size in (1, 1e30, np.inf)],
-            (policy, kernels.greedy_policy(weights), kernels.mellowmax_policy(weights, 3.0)),
+            (policy, kernels.greedy_policy(auxiliary), kernels.mellowmax_policy(weights, 3.0)),
             (kernels.categorical_draw(policy, words[0]), kernels.alias_draw(table, words[1])),
             (kernels.fourier_features(point, 2), kernels.radial_features(point, 3, 0.4)),
-            (kernels.action_blocks(features, 2), kernels.greedy_features(x, weights)),
+            (kernels.action_blocks(features, 2), kernels.greedy_features(x[1:], auxiliary)),
             random_words(words, words[0], 3),
         )
 
