@@ -30,28 +30,37 @@ class Frame(NamedTuple):
     log_y: bool = True
     points: bool = False  # mark every x: each is a setting, not a moment of one run
     level: float | None = None  # a horizontal line to compare with
+    reward: bool = False  # a curve that climbs is then no blow-up
 
 
-def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
-    """Return limits that hold every curve, except the top of one that blows up."""
+def y_limits(curves: Sequence[Curve], frame: Frame, lost: int = 0) -> tuple[float, float]:
+    """Return limits that hold every curve, except the top of one that blows up.
+
+    They leave room at the bottom for a note on `lost` curves with diverged runs.
+    """
 
     def visible(curve: Curve, y: Any) -> Any:
         keep = (np.abs(y) < HUGE) & ((curve.x > 0) | (not frame.log_x))
         return y[keep & ((y > 0) | (not frame.log_y))]
 
-    means = [mean for curve in curves if len(mean := visible(curve, curve.mean))]
+    means = [(mean, curve) for curve in curves if len(mean := visible(curve, curve.mean))]
     if not means:
         return (0.1, 10.0) if frame.log_y else (0.0, 1.0)
-    values = np.concatenate(means)
+    values = np.concatenate([mean for mean, _ in means])
     low, high = values.min(), values.max()
-    if not any(curve.signed for curve in curves):
-        # Curves start at the first checkpoint or the smallest step. Far above that is a blow-up.
-        starts = np.array([mean[0] for mean in means])
-        usual = starts[starts <= 10 * np.quantile(starts, 0.25, method="lower")].max(initial=0.0)
-        if usual > 0 and frame.log_y:
-            high = min(high, 1e3 * max(usual, frame.level or 0))
-        elif usual > 0 and frame.level is None and high > 10 * usual:
-            high = max(1.3 * usual, values[values <= 2 * usual].max())
+    # Curves start at the first checkpoint or the smallest step. Far above that is a blow-up.
+    starts = np.array([mean[0] for mean, _ in means])
+    usual = starts[starts <= 10 * np.quantile(starts, 0.25, method="lower")].max(initial=0.0)
+    if usual > 0 and not (frame.reward or any(curve.signed for curve in curves)):
+        if frame.log_y:
+            usual = max(usual, frame.level or 0)
+            calm = [m.max() for m, c in means if not c.diverged and m[-1] < 1e3 * usual]
+            high = min(high, 1e6 * usual, max(10 * usual, *calm) if calm else np.inf)
+            high = max(high, *(mean.min() for mean, _ in means if frame.points), low)
+        elif high > 3 * usual and (
+            np.array([m[-1] < m[0] for m, _ in means]).any() or frame.points
+        ):
+            high = max(1.5 * usual, values[values <= 3 * usual].max())
     for curve in curves:
         for name, overlay in curve.overlays.items():
             if len(shown := visible(curve, overlay)):
@@ -59,12 +68,18 @@ def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
                 high = max(high, shown.min() * (1 if name in (EXACT, ASYMPTOTE) else 10))
     if frame.level is not None:
         low, high = min(low, frame.level / 1.2), max(high, frame.level * 1.2)
+    room = 0.09 * (1 + min(lost, 4)) if lost else 0.0
     if frame.log_y:
         low = max(low, high * 1e-20)
         margin = max((high / low) ** 0.06, 1.1)
-        return low / margin, high * margin
+        return low / margin / (high / low) ** room, high * margin
     margin = 0.07 * ((high - low) or abs(high) or 1.0)
-    return low - margin, high + margin
+    return low - margin - room * (high - low), high + margin
+
+
+def noted(curves: Sequence[Curve], styles: Styles) -> int:
+    """Return how many curves the note on diverged runs will cover."""
+    return 0 if styles.plain else sum(curve.diverged > 0 for curve in curves)
 
 
 def draw_curves(
@@ -87,7 +102,7 @@ def draw_curves(
     if frame.level is not None:
         ax.axhline(frame.level, color="black", linewidth=0.8)
     floor = 1 / HUGE if frame.log_y else -HUGE
-    for curve in curves:
+    for number, curve in enumerate(curves):
         keep = (curve.x > 0) | (not frame.log_x)
         x, style = curve.x[keep], dict(styles.of(curve))
         mean, low, high = np.where(np.isfinite(curve.band), curve.band, np.nan)[:, keep]
@@ -96,15 +111,17 @@ def draw_curves(
             style = {"marker": "o", **style, "markersize": 3.5, "markevery": None}
         colour = style["color"]
         ax.plot(x, mean, linewidth=1.5, label=MEAN, **style)
-        low, high = (np.where(np.isnan(mean), np.nan, y.clip(floor, HUGE)) for y in (low, high))
+        # The band of a mean that has left the top would still reach down across the whole plot.
+        low, high = (np.where(mean < limits[1], y.clip(floor, HUGE), np.nan) for y in (low, high))
         if len(x) == 1:
             ax.vlines(x, low, high, color=colour)
         else:
             ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
         if curve.diverged and len(lost := x[np.isinf(curve.mean[keep])]):
             lost = lost if frame.points else lost[:1]
+            heights = [0.97 - 0.035 * (number % 8) * frame.points] * len(lost)
             top = ax.get_xaxis_transform()
-            ax.plot(lost, [0.97] * len(lost), "x", color=colour, transform=top, markeredgewidth=1.5)
+            ax.plot(lost, heights, "x", color=colour, transform=top, markeredgewidth=1.5)
         for name, overlay in curve.overlays.items():
             y = np.where((overlay > floor) & (overlay < HUGE), overlay, np.nan)[keep]
             ax.plot(x, y, **_overlay_style(name, list(curve.overlays), colour, len(x)))
@@ -147,7 +164,7 @@ def legend_of(curves: Sequence[Curve], styles: Styles) -> list[Line2D]:
 
 def _note_diverged(ax: Axes, curves: Sequence[Curve], styles: Styles) -> None:
     lost = [curve for curve in curves if curve.diverged]
-    if not lost:
+    if not lost or styles.plain:  # a plain legend has the counts
         return
     lines = ["diverged runs"]
     for curve in lost[: 4 if len(lost) <= 4 else 3]:

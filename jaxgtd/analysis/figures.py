@@ -81,8 +81,8 @@ def _figures(result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
     log_x = bool(steps_of(result).any())
     for name, curves in metrics.items():
         frame = Frame("updates", show(name), log_x, is_logarithmic(name, curves))
-        if name in REWARDS and _evenly_spaced(result):
-            frame = frame._replace(log_x=False)
+        if name in REWARDS:
+            frame = frame._replace(log_x=log_x and not _evenly_spaced(result), reward=True)
         yield name, _curve_figure(curves, frame, curves[0].seeds)
     if not metrics:
         return
@@ -104,12 +104,15 @@ def _comparisons(
     if scale and swept:
         lines = sensitivity_curves(curves, scale, criterion)
         positive = all(line.x[0] > 0 for line in lines)
-        frame = Frame("step size (scale)", score, positive, log and not even, points=True)
+        # A linear axis is the custom, but it would lose a learner that is far worse than the rest.
+        bests = [line.mean.min() for line in lines if np.isfinite(line.mean.min())]
+        log_y = log and (not even or max(bests, default=0) > 5 * min(bests, default=0))
+        frame = Frame("step size (scale)", score, positive, log_y, True, reward=metric in REWARDS)
         yield "sensitivity", _curve_figure(lines, frame, curves[0].seeds)
     if ("case" in values or "algorithm" in values) and (swept or even):
         best = [best_of(group, criterion, metric in REWARDS) for _, group in grouped(curves, scale)]
         best = [_as_chosen(curve, scale) for curve in best]
-        frame = Frame("updates", show(metric), not even, log and not even)
+        frame = Frame("updates", show(metric), not even, log and not even, reward=metric in REWARDS)
         note = f"each at its best step size, by {score}" if swept else ""
         yield "learning_curves", _curve_figure(best, frame, best[0].seeds, note)
     if len(numeric) > 1:
@@ -197,7 +200,9 @@ def _curve_figure(curves: list[Curve], frame: Frame, seeds: int, note: str = "")
         notes.append(f"{len(shown)} of {len(curves):,} curves shown")
     titles = [title for title, _ in panels]
     figure, axes = _grid(titles, frame.x_label, frame.y_label, "; ".join(filter(None, notes)))
-    limits = drawing.y_limits(shown, frame)
+    limits = drawing.y_limits(
+        shown, frame, max(drawing.noted(group, styles) for _, group in panels)
+    )
     x = np.concatenate([curve.x for curve in shown])
     x = x[x > 0] if frame.log_x else x
     for ax, (_, group) in zip(axes, panels, strict=True):

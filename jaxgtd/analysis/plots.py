@@ -69,7 +69,7 @@ def plot_curves(
     ]
     log_y = log and is_logarithmic(errors.name, curves)
     frame = Frame("updates", _name(errors), log and bool(curves[0].x.any()), log_y)
-    ax = _draw(ax, curves, frame, label)
+    ax = _draw(ax, curves, frame._replace(reward=errors.name in REWARDS), label)
     for exponent in exponents:
         _guide(ax, curves, exponent)
     return ax
@@ -108,7 +108,8 @@ def plot_sensitivity(
     lines = sensitivity_curves(curves, scale, criterion)
     score = drawing.score_label(_name(errors), criterion)
     log_x, log_y = all(line.x[0] > 0 for line in lines), is_logarithmic(errors.name, curves)
-    return _draw(ax, lines, Frame("step size (scale)", score, log_x, log and log_y, True), label)
+    frame = Frame("step size (scale)", score, log_x, log and log_y, points=True)
+    return _draw(ax, lines, frame._replace(reward=errors.name in REWARDS), label)
 
 
 def plot_heat_map(
@@ -173,7 +174,7 @@ def _draw(ax: Axes | None, curves: list[Curve], frame: Frame, label: str | None)
     earlier = ax.get_legend()
     entries = [h for h in earlier.legend_handles if h is not None] if earlier else []
     styles = Styles(curves, first=sum(line.get_label() == drawing.MEAN for line in ax.lines))
-    limits = drawing.y_limits(curves, frame)
+    limits = drawing.y_limits(curves, frame, drawing.noted(curves, styles))
     if ax.has_data():
         limits = min(limits[0], ax.get_ylim()[0]), max(limits[1], ax.get_ylim()[1])
     drawing.draw_curves(ax, curves, styles, frame, limits)

@@ -61,7 +61,8 @@ class Styles:
         if self.plain:
             for number, curve in enumerate(curves, first):
                 self.styles[self._key(curve)] = style = _nth(number)
-                if name := ", ".join(filter(None, (describe(curve.labels), curve.note))):
+                lost = f"{curve.diverged}/{curve.seeds} diverged" * (curve.diverged > 0)
+                if name := ", ".join(filter(None, (describe(curve.labels), curve.note, lost))):
                     self.legend.append(handle(name, **style))
             return
         if ordered or len(values) > len(COLOURS):
@@ -145,7 +146,7 @@ class _LogTicks(Locator):
             even = MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(vmin, vmax)
             return [tick for tick in even if vmin <= tick <= vmax]
         stride = math.ceil((high - low) / 7)
-        leading = (1, 2, 5) if high - low < 1.7 else (1, 3) if high - low < 2.3 else (1,)
+        leading = (1, 2, 5) if high - low < 1.7 else (1, 3) if high - low < 2.8 else (1,)
         powers = range(math.floor(low / stride) * stride, math.floor(high) + 1, stride)
         ticks = (digit * 10.0**power for power in powers for digit in leading)
         return [tick for tick in ticks if vmin <= tick <= vmax]

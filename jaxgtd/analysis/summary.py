@@ -157,7 +157,7 @@ def summary_table(rows: Sequence[Row], width: int = 80) -> Table:
             leading += extra if _width(names + leading + extra + notes) <= width else []
 
     caption = ["Final means over seeds; ± is a 95% interval."]
-    if any(text.endswith("*") for _, texts in leading for text in texts):
+    if any(text.startswith("*") for _, texts in leading for text in texts):
         caption.append("* The error has reached a plateau.")
     if notes and notes[0][0] != "diverged" and metrics[0] != "squared_error":
         caption.append("The prediction is of squared_error.")
@@ -218,7 +218,7 @@ def _exponent(row: Row) -> str:
         return ""
     margin = row.exponent_high - row.exponent
     text = f"{row.exponent:z.2f}" + ("" if math.isnan(margin) else f" ±{max(margin, 0.01):.2f}")
-    return text + ("*" if row.plateau else " ")
+    return "* " * row.plateau + text
 
 
 def _window(row: Row | None) -> str:

@@ -45,6 +45,16 @@ def test_ratio_sensitivity_and_heat_map_show_the_known_values():
         plot_heat_map(errors, "scale", "hld")
 
 
+def test_a_blow_up_does_not_squash_the_other_curves_and_a_rising_reward_is_whole():
+    both = labelled([[1 / STEPS] * 2, [1e-2 * np.exp((STEPS - 100) / 1e3)] * 2], case=["a", "b"])
+    assert plot_curves(both).get_ylim()[1] < 1
+    rewards = labelled(
+        [[1 / STEPS] * 2, [STEPS / 1e5] * 2], name="reward_per_step", case=["a", "b"]
+    )
+    ax = plot_curves(rewards)
+    assert ax.get_yscale() == "linear" and ax.get_ylim()[1] > 1
+
+
 def test_a_result_gets_its_figures_with_bounds_and_diverged_counts(tmp_path):
     result = grid_result()
     bound = result.predicted_squared_error * 0 + 50
