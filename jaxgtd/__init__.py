@@ -7,6 +7,7 @@ from jaxgtd.errors import InputError, SweepWarning
 
 if TYPE_CHECKING:
     from jaxgtd.analysis import fit_rate
+    from jaxgtd.sweeps.bounds import bounds
     from jaxgtd.sweeps.predicting import predict
     from jaxgtd.sweeps.problem_section import load_problem
     from jaxgtd.sweeps.result import open_result
@@ -17,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "SweepWarning",
+    "bounds",
     "fit_rate",
     "load_problem",
     "open_result",
@@ -27,6 +29,7 @@ __all__ = [
 
 # Loaded on first use, so that `--help` and `import jaxgtd.kernels` pay only for what they need.
 _HOMES = {
+    "bounds": "sweeps.bounds",
     "fit_rate": "analysis",
     "load_problem": "sweeps.problem_section",
     "open_result": "sweeps.result",

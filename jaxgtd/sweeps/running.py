@@ -16,6 +16,7 @@ from jaxgtd.errors import InputError, SweepWarning, located
 from jaxgtd.sweeps import cluster
 from jaxgtd.sweeps.advice import advise
 from jaxgtd.sweeps.blocks import Job, Piece, Tranche, jobs_of
+from jaxgtd.sweeps.bounds import bound_variables
 from jaxgtd.sweeps.description import SweepLike, describe
 from jaxgtd.sweeps.folder import RESULT, DamagedPiece, Folder
 from jaxgtd.sweeps.forecasts import forecast_variables
@@ -59,7 +60,7 @@ class Session:
             self.tranches = fresh_tranches(self.groups, seeds, self.engine, device)
         if self._extras is None or self._extras[0] != plan.steps:
             with located(plan.description.origin):
-                self._extras = plan.steps, forecast_variables(plan)
+                self._extras = plan.steps, forecast_variables(plan) | bound_variables(plan)
 
     @property
     def jobs(self) -> list[Job]:

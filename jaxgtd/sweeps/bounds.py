@@ -1,0 +1,137 @@
+"""The papers' bounds on a sweep's errors, with constants computed from each cell."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxgtd.errors import InputError, SweepWarning, Unavailable, located
+from jaxgtd.sweeps import wang_bounds, zou_bounds
+from jaxgtd.sweeps.bound_table import Evaluated
+from jaxgtd.sweeps.cells import Cell
+from jaxgtd.sweeps.description import SweepLike, describe
+from jaxgtd.sweeps.plan import Plan
+from jaxgtd.values import choice, number, settings, shown
+
+BOUNDS = {**wang_bounds.BOUNDS, **zou_bounds.BOUNDS}
+DELTA = 0.05
+
+Found = dict[str, dict[Cell, Evaluated]]
+
+
+def _request(given: Any, default: bool) -> tuple[list[str] | None, float]:
+    """Return the names asked for, or None for all that apply, and δ."""
+    delta = DELTA
+    if isinstance(given, Mapping):
+        with located("bounds"):
+            table = settings(given, ("names", "delta"))
+            delta = number("delta", table.get("delta", DELTA), above=0, below=1)
+        given = table.get("names", True)
+    if given is None or isinstance(given, bool | np.bool_):
+        return None if given or default else [], delta
+    given = [given] if isinstance(given, str) else given
+    if not isinstance(given, Sequence):
+        raise InputError(f"bounds must be true or a list of names, not {shown(given)}.")
+    return list(dict.fromkeys(choice("a bound", name, BOUNDS) for name in given)), delta
+
+
+def _evaluate(plan: Plan, names: list[str] | None, delta: float) -> Found:
+    found: Found = {}
+    refusals: dict[str, list[str]] = {}
+    for name in BOUNDS if names is None else names:
+        cells, reasons = {}, {}
+        for cell in plan.cells:
+            steps = np.array(plan.checkpoints(cell), float)
+            try:
+                cells[cell] = BOUNDS[name].evaluate(cell, plan.exact, steps, delta)
+            except Unavailable as reason:
+                reasons[cell] = str(reason)
+        if not cells:
+            if names is not None:
+                raise InputError(f"the bound {name} does not apply: {reasons[plan.cells[0]]}")
+            refusals.setdefault(reasons[plan.cells[0]], []).append(name)
+            continue
+        found[name] = cells
+        for cell, why in reasons.items():
+            plan.note(cell, f"the bound {name} is left as NaN: {why}")
+        for cell, bound in cells.items():
+            if _is_vacuous(bound):
+                plan.note(cell, f"the bound {name} is vacuous: no error can be as large.")
+    if refusals and not found:
+        listed = " ".join(f"{', '.join(refused)}: {why}" for why, refused in refusals.items())
+        raise InputError(f"no bound applies. {listed}")
+    return found
+
+
+def _is_vacuous(bound: Evaluated) -> bool:
+    return not (bound.values < bound.largest).any()
+
+
+def _spread(plan: Plan, values: Mapping[Cell, Any]) -> np.ndarray:
+    """Return each cell's number, or numbers at its checkpoints, over (axes..., step)."""
+    table = np.full((*plan.layout.shape, len(plan.steps)), np.nan)
+    for cell, value in values.items():
+        columns = np.searchsorted(plan.steps, plan.checkpoints(cell))
+        table[plan.layout.place(cell)][columns] = value
+    return table
+
+
+def _variables(plan: Plan, found: Found, delta: float) -> dict[str, Any]:
+    variables = {}
+    for name, cells in found.items():
+        bound = BOUNDS[name]
+        attributes = {
+            "metric": bound.metric,
+            "long_name": bound.long_name.replace("{delta}", f"{delta:g}"),
+            "vacuous": int(all(map(_is_vacuous, cells.values()))),
+        }
+        values = _spread(plan, {cell: each.values for cell, each in cells.items()})
+        variables[f"bound_{bound.metric}_{name}"] = (*plan.layout.dims, "step"), values, attributes
+    return variables
+
+
+def bound_variables(plan: Plan) -> dict[str, Any]:
+    """Return the bounds that a sweep asks for, as variables of its result."""
+    names, delta = _request(plan.description.bounds, default=False)
+    found = _evaluate(plan, names, delta)
+    for name in found:
+        if (metric := BOUNDS[name].metric) not in plan.metrics:
+            plan.note(None, f"the bound {name} is drawn only over {metric}: add that to metrics.")
+    return _variables(plan, found, delta)
+
+
+def bounds_of(plan: Plan) -> xr.Dataset:
+    """Return what `bounds` does, for a sweep that is already planned."""
+    with located(plan.description.origin):
+        names, delta = _request(plan.description.bounds, default=True)
+        found = _evaluate(plan, names, delta)
+    variables = _variables(plan, found, delta)
+    for name, cells in found.items():
+        numbers = {
+            cell: {**each.constants, "largest_error": each.largest} for cell, each in cells.items()
+        }
+        for key in dict.fromkeys(key for each in numbers.values() for key in each):
+            values = {cell: each[key] for cell, each in numbers.items() if key in each}
+            dims, table = (*plan.layout.dims, "step"), _spread(plan, values)
+            fixed = not any(map(np.ndim, values.values()))
+            if fixed and np.array_equal(table, np.roll(table, 1, axis=-1), equal_nan=True):
+                dims, table = dims[:-1], table[..., 0]
+            variables[f"{name}_{key}"] = dims, table
+    coordinates = {**plan.layout.coordinates, "step": np.array(plan.steps)}
+    return xr.Dataset(variables, coordinates, {"delta": delta, "notes": "\n".join(plan.notes)})
+
+
+def bounds(sweep: SweepLike) -> xr.Dataset:
+    """Return the papers' bounds on a sweep's errors, with no simulation.
+
+    They are those that the sweep's `bounds` names, or else all that apply. Each is a variable
+    `bound_{metric}_{name}` over (axes..., step), NaN where its assumptions fail. Its constants are
+    `{name}_{constant}`, and it is vacuous wherever it reaches `{name}_largest_error`.
+    """
+    plan = Plan(describe(sweep))
+    found = bounds_of(plan)
+    for note in plan.notes:
+        warnings.warn(note, SweepWarning, stacklevel=2)
+    return found
