@@ -9,9 +9,10 @@ from typing import NamedTuple, cast
 import jax
 
 from jaxgtd.engines.fused.graph import Unsupported
-from jaxgtd.engines.fused.stages import Stages, lower, one_run
+from jaxgtd.engines.fused.stages import Stages, lower
 from jaxgtd.engines.program import Carry, Engine, Inputs, Program
 from jaxgtd.engines.reuse import Recent, signature
+from jaxgtd.engines.tracing import one_run, trace
 from jaxgtd.engines.xla import XlaEngine
 from jaxgtd.errors import InputError, suggestion
 
@@ -23,7 +24,7 @@ _AUTO_OPERATIONS = 20_000
 _VECTOR = 16
 # A CPU's grid is cut into this many blocks, for the cores to share, within a range of sizes.
 _CPU_BLOCKS = 8
-_CPU_RUNS = {"xla": (256, 512), "fused": (128, 2048)}
+_CPU_RUNS = {"xla": (512, 2048), "fused": (128, 2048)}
 # The settings of a vector of streams take turns at each step, so all should fit the first cache.
 _FUSED_SETTINGS = 16
 _CPU_BLOCK_BYTES = 2**28
@@ -67,7 +68,7 @@ def _stages(program: Program, inputs: Inputs, carry: Carry) -> Stages | str:
 
     def attempt() -> Stages | str:
         try:
-            return lower(program, run)
+            return lower(trace(program, run))
         except Unsupported as cause:
             return str(cause)
 
@@ -79,7 +80,8 @@ def build(name: str, program: Program, inputs: Inputs, carry: Carry, device: jax
 
     def compiled() -> Engine:
         if choose(program, inputs, carry, name, device).name == "xla":
-            return XlaEngine(program, inputs, carry, device)
+            traced = trace(program, one_run(inputs, carry))
+            return XlaEngine(traced, inputs, carry, device, for_gpu=device.platform != "cpu")
         from jaxgtd.engines.fused.engine import FusedEngine  # loads llvmlite
 
         return FusedEngine(cast(Stages, _stages(program, inputs, carry)), inputs)

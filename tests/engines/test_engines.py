@@ -13,8 +13,9 @@ import numpy as np
 import pytest
 
 from jaxgtd import engines
-from jaxgtd.engines import xla
 from jaxgtd.engines.program import Carry, Inputs
+from jaxgtd.engines.tracing import one_run, trace
+from jaxgtd.engines.xla import XlaEngine
 from jaxgtd.errors import InputError
 from tests.engines.programs import CPU, Applied, Walk, advanced, walk_block, walk_by_hand
 
@@ -65,18 +66,16 @@ def test_cutting_and_reloading_change_no_bit(name):
     chex.assert_trees_all_equal(advanced(name, Walk(), inputs, half, [300, 600]), whole)
 
 
-def test_the_unrolled_loop_for_gpus_gives_the_same_runs(monkeypatch):
-    inputs, carry = walk_block(2, 3)
-    assert xla._unroll(carry, GPU) > 1
-    assert xla._unroll(walk_block(1, 1, capacity=10**5)[1], GPU) == 1
-    monkeypatch.setattr(xla, "_unroll", lambda *_: 4)
-    engine = xla.XlaEngine(Walk(), inputs, carry, CPU)
+@pytest.mark.parametrize("capacity", [20, 10**4])
+def test_the_loop_for_gpus_gives_the_same_runs(capacity):
+    inputs, carry = walk_block(2, 3, capacity)
+    engine = XlaEngine(trace(Walk(), one_run(inputs, carry)), inputs, carry, CPU, for_gpu=True)
     whole, cut = engine.load(inputs, carry), engine.load(inputs, carry)
     whole.advance(0, 600)
     for span in itertools.pairwise(CUTS):
         cut.advance(*span)
     chex.assert_trees_all_equal(cut.carry(), whole.carry())
-    assert_as_by_hand(inputs, whole.carry(), 600)
+    assert_as_by_hand(inputs, whole.carry(), 600, capacity=capacity)
 
 
 @BOTH

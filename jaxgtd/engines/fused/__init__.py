@@ -2,7 +2,7 @@
 
 XLA runs a small step as many passes over memory. This engine makes it one pass:
 
-1. `tracing` gets the step's jaxpr from JAX.
+1. `engines.tracing` gets the step's jaxpr from JAX.
 2. `interpreter` walks it with NumPy arrays of scalar nodes, one for each element, so that slices
    and broadcasts cost nothing. The rules are in `elementwise`, `structural`, `indexing` and `keys`.
    Tables and replay pools stay in memory, as `views`. Loops of fixed length are unrolled.

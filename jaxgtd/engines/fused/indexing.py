@@ -108,7 +108,7 @@ def _gather(graph: Graph, kind: Kind, x: Value, indices: Value, **params: Any) -
     kept_at, collapsed, axes, batched, batching = params["dimension_numbers"]
     sizes, batch = params["slice_sizes"], indices.shape[:-1]
     kept = [size for axis, size in enumerate(sizes) if axis not in (*collapsed, *batched)]
-    result = np.empty((*batch, *kept), object)
+    result: Dense = np.empty((*batch, *kept), object)
     for position, starts in _windows(len(sizes), dense(indices), axes, batched, batching):
         part = reshape(_read(x, starts, sizes), kept)
         if params["mode"] == GatherScatterMode.FILL_OR_DROP:

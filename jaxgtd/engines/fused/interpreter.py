@@ -9,7 +9,8 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from jaxgtd.engines.fused import elementwise, indexing, keys, structural, tracing
+from jaxgtd.engines import tracing
+from jaxgtd.engines.fused import elementwise, indexing, keys, structural
 from jaxgtd.engines.fused.graph import (
     BOOL,
     FLOAT,

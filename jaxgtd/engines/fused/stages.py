@@ -4,12 +4,10 @@ import dataclasses
 import functools
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import numpy as np
 
-from jaxgtd.engines.fused import tracing
 from jaxgtd.engines.fused.elementwise import convert
 from jaxgtd.engines.fused.graph import (
     BOOL,
@@ -24,8 +22,9 @@ from jaxgtd.engines.fused.graph import (
     reachable,
 )
 from jaxgtd.engines.fused.interpreter import Interpreter, kind_of
-from jaxgtd.engines.fused.views import Memory, Value, View, dense
-from jaxgtd.engines.program import Carry, Inputs, Program, PyTree
+from jaxgtd.engines.fused.views import SPACES, Memory, Value, View, boxed, dense
+from jaxgtd.engines.program import PyTree
+from jaxgtd.engines.tracing import Stage, Traced
 
 # Tables start on a cache line, so that rows of 16 numbers do not straddle two.
 LINE_WORDS = 16
@@ -62,20 +61,6 @@ class Stages:
 
 def needed(stores: Sequence[Store]) -> list[Node]:
     return reachable(node for store in stores for node in store.needs)
-
-
-def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
-    """Return the shapes and types that one run sees, by space."""
-
-    def shapes(tree: PyTree, axes: int) -> PyTree:
-        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-            kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
-            return jax.ShapeDtypeStruct(np.shape(leaf)[axes:], kind)
-
-        return jax.tree.map(shape, tree)
-
-    trees = map(shapes, (*inputs, *carry), (0, 1, 1, 1, 2))
-    return dict(zip((*Inputs._fields, *Carry._fields), trees, strict=True))
 
 
 def _allot(space: str, tree: PyTree) -> list[Memory]:
@@ -122,40 +107,24 @@ def _contract(stores: list[Store]) -> None:
                 node.op, node.detail = "fma", (minus and side == 1, minus and side == 0)
 
 
-def lower(program: Program, run: dict[str, PyTree]) -> Stages:
-    """Return the graphs of `program` for arrays like `run`, or raise `Unsupported`."""
-    run = {**run, "time": jax.ShapeDtypeStruct((), INT)}
-    memories = {space: _allot(space, tree) for space, tree in run.items() if space != "time"}
-    memories["constants"] = []
+def lower(traced: Traced) -> Stages:
+    """Return the graphs of a program, or raise `Unsupported`."""
+    memories = {space: _allot(space, traced.parts.get(space)) for space in SPACES}
 
-    def stage(traced: tracing.Traced, reads: list[str], writes: list[str]) -> list[Store]:
+    def lowered(*stages: Stage) -> list[Store]:
         graph = Graph()
-        args: list[Value] = [View.of(graph, m) for space in reads for m in memories[space]]
-        if len(traced.jaxpr.invars) > len(args):
-            args.append(np.array(graph.node("time", INT, depends=TIME), object))
-        targets = [memory for space in writes for memory in memories[space]]
-        found = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(traced.results)]
-        if found != [(memory.shape, memory.kind) for memory in targets]:
-            raise Unsupported("changes the shape or type of its state")
-        results = Interpreter(graph, memories["constants"]).run(traced.jaxpr, args)
-        stores = [s for pair in zip(targets, results, strict=True) for s in _stores(graph, *pair)]
+        interpreter = Interpreter(graph, memories["constants"])
+        values: dict[str, list[Value]] = {
+            space: [View.of(graph, memory) for memory in memories[space]] for space in SPACES
+        }
+        values["time"] = [boxed(graph.node("time", INT, depends=TIME))]
+        for jaxpr, reads, writes in stages:
+            results = interpreter.run(jaxpr, [value for part in reads for value in values[part]])
+            values[writes[0]] = results  # the noise, for the step that follows it
+        pairs = zip((memory for part in writes for memory in memories[part]), results, strict=True)
+        stores = [store for pair in pairs for store in _stores(graph, *pair)]
         _contract(stores)
         return stores
 
-    def step(*args: PyTree) -> tuple[PyTree, PyTree]:
-        tables, stream, setting, scheduled, shared, own, t = args
-        shared, sample = program.sample(tables, stream, shared, program.noise(stream, t))
-        return shared, program.update(tables, stream, setting, own, sample, scheduled)
-
-    schedule = tracing.trace(lambda *args: program.schedule(*args), run["settings"], run["time"])
-    run["scheduled"] = schedule.results
-    memories["scheduled"] = _allot("scheduled", schedule.results)
-    reads = ["tables", "streams", "settings", "scheduled", "shared", "own"]
-    stepped = tracing.trace(step, *(run[space] for space in (*reads, "time")))
-    folded = tracing.trace(lambda own: program.fold(own), run["own"])
-    return Stages(
-        memories,
-        stage(schedule, ["settings"], ["scheduled"]),
-        stage(stepped, reads, ["shared", "own"]),
-        stage(folded, ["own"], ["own"]),
-    )
+    step = lowered(traced.noise, traced.step)
+    return Stages(memories, lowered(traced.schedule), step, lowered(traced.fold))

@@ -16,6 +16,7 @@ from jaxgtd.engines.fused.graph import STREAM
 from jaxgtd.engines.fused.host import Target, host
 from jaxgtd.engines.fused.loops import Layout, module
 from jaxgtd.engines.program import Carry, Inputs
+from jaxgtd.engines.tracing import one_run, trace
 from jaxgtd.kernels.draws import random_words, take_row, uniform_index
 from tests.engines.programs import Walk, advanced, walk_block, walk_by_hand
 
@@ -130,7 +131,7 @@ def test_a_runs_bits_do_not_depend_on_its_lane_or_its_neighbours():
 
 
 def _lowered(inputs, carry):
-    return stages.lower(Walk(), stages.one_run(inputs, carry))
+    return stages.lower(trace(Walk(), one_run(inputs, carry)))
 
 
 class Wide(Target):

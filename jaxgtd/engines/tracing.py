@@ -1,0 +1,93 @@
+"""Getting a program's jaxprs from JAX. Every difference between JAX's versions is in this file."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxgtd.engines.program import Carry, Inputs, Program, PyTree
+
+# Primitives that only call another jaxpr, with the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+class Stage(NamedTuple):
+    """A jaxpr from the leaves of some of a run's parts, in order, to the leaves of others."""
+
+    jaxpr: Any
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+class Traced(NamedTuple):
+    parts: dict[str, PyTree]  # the shapes and types in one run
+    noise: Stage
+    schedule: Stage
+    step: Stage
+    fold: Stage
+
+
+def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
+    """Return the shapes and types that one run of a block sees."""
+
+    def shapes(tree: PyTree, axes: int) -> PyTree:
+        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+            kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            return jax.ShapeDtypeStruct(np.shape(leaf)[axes:], kind)
+
+        return jax.tree.map(shape, tree)
+
+    trees = map(shapes, (*inputs, *carry), (0, 1, 1, 1, 2))
+    return dict(zip((*Inputs._fields, *Carry._fields), trees, strict=True))
+
+
+def _kinds(tree: PyTree) -> list[str]:
+    return [f"{leaf.dtype}{list(leaf.shape)}" for leaf in jax.tree.leaves(tree)]
+
+
+def trace(program: Program, run: dict[str, PyTree]) -> Traced:
+    parts = {**run, "time": jax.ShapeDtypeStruct((), np.int32)}
+
+    def stage(function: Callable[..., tuple[PyTree, ...]], reads: str, writes: str) -> Stage:
+        # `lojax` has the same primitives on every version, where `make_jaxpr` does not.
+        # A GPU's default precision in a matrix product is lower than float32's.
+        with jax.default_matmul_precision("highest"):
+            lowered = jax.jit(function).trace(*(parts[name] for name in reads.split())).lojax
+        for name, result in zip(writes.split(), lowered.out_info, strict=True):
+            if (old := _kinds(parts.setdefault(name, result))) != _kinds(result):
+                raise TypeError(f"A step changed the {name} state from {old} to {_kinds(result)}.")
+        return Stage(lowered.jaxpr, tuple(reads.split()), tuple(writes.split()))
+
+    def step(*args: PyTree) -> tuple[PyTree, PyTree]:
+        tables, stream, setting, shared, own, noise, scheduled = args
+        shared, sample = program.sample(tables, stream, shared, noise)
+        return shared, program.update(tables, stream, setting, own, sample, scheduled)
+
+    return Traced(
+        parts,
+        stage(lambda *args: (program.noise(*args),), "streams time", "noise"),
+        stage(lambda *args: (program.schedule(*args),), "settings time", "scheduled"),
+        stage(step, "tables streams settings shared own noise scheduled", "shared own"),
+        stage(lambda own: (program.fold(own),), "own", "own"),
+    )
+
+
+def constants(jaxpr: Any) -> list[tuple[Any, Any]]:
+    """Return the variables that a jaxpr closes over, each with its value."""
+    variables = getattr(jaxpr, "jaxpr", jaxpr).constvars
+    return list(zip(variables, getattr(jaxpr, "consts", ()), strict=True))
+
+
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """Return how many of a scan's operands are constant, and how many are carried."""
+    if "ft_in" in params:
+        fixed, carried, _ = params["ft_in"].unpack()
+        return len(fixed), len(carried)
+    return params["num_consts"], params["num_carry"]
