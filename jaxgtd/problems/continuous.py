@@ -1,5 +1,6 @@
 """Problems on continuous states: pure `reset` and `step` functions with a feature map."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -24,7 +25,9 @@ class Environment(Protocol):
     - `behaviour(state)` and `target(state)`, [A] probabilities, by default uniform and equal;
     - `time_limit`, a number of steps after which an episode is cut off, or 0;
     - `episodic = False` if no step terminates, which saves a `reset` on each step;
-    - `discretise()`, a finite problem whose exact answers stand for this one's.
+    - `discretise()`, a finite problem whose exact answers stand for this one's;
+    - `ergodicity()`, for SARSA's bounds: (m, ρ) such that, under any policy, the state's law after
+      t steps is within m ρᵗ of stationary in total variation.
     """
 
     @property
@@ -78,6 +81,11 @@ class Circle(Parameters):
 
     def features(self, state: Array) -> Array:
         return jnp.stack([jnp.ones_like(state), jnp.cos(state), jnp.sin(state)]) * 0.5**0.5
+
+    def ergodicity(self) -> tuple[float, float]:
+        """Return m = 1, and a ρ that bounds the total variation between any two moves' laws."""
+        # They share the jump. Without it they are normals at most π apart, which wrapping merges.
+        return 1.0, min(1 - self.jump, math.erf(np.pi / (2**1.5 * self.noise)))
 
     def discretise(self, nodes: int | None = None) -> FiniteProblem:
         """Return the trapezoid rule on equally spaced angles, as a finite problem.

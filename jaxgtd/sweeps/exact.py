@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgtd.algorithms.control import Control
 from jaxgtd.errors import InputError, Unavailable, located, users_code
 from jaxgtd.kernels.parameters import merge, split
 from jaxgtd.problems import Problem
@@ -18,10 +19,12 @@ from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers.source import behaviour_chain
 from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.tables import spelling
+from jaxgtd.theory import policies
 from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.control import ControlTheory, Policy, Root
+from jaxgtd.theory.control import ControlTheory, Root
 from jaxgtd.theory.evaluation import solve_evaluation
 from jaxgtd.theory.mixing import Mixing
+from jaxgtd.theory.policies import Policy
 from jaxgtd.theory.saddle import SaddleSolution
 from jaxgtd.theory.solution import Solution
 
@@ -38,6 +41,13 @@ def _policy_with_slopes(structure: Hashable) -> Callable[..., Any]:
 
 def policy_of(learner: Any, problem: FiniteProblem) -> Policy:
     """Return the learner's policy as a plain float64 function, for `theory`."""
+    if type(learner).act is Control.act and isinstance(name := learner.policy, str):
+        epsilon = learner.epsilon if name.startswith("epsilon") else 0.0
+        if name.endswith("softmax"):
+            smooth = policies.softmax(problem.action_features, learner.inverse_temperature)
+            return policies.exploring(smooth, epsilon)
+        if name.endswith("greedy"):
+            return policies.exploring(policies.greedy(problem.action_features), epsilon)
     numbers, structure = split(learner)
     compiled = _policy_with_slopes(structure)
 

@@ -6,6 +6,9 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from jaxgtd.algorithms import SARSA
 from jaxgtd.errors import SweepWarning, Unavailable, located
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers.source import Sampling
@@ -15,11 +18,14 @@ from jaxgtd.sweeps.description import Description, SweepLike, describe
 from jaxgtd.sweeps.plan import Plan
 from jaxgtd.sweeps.problem_section import build_problem
 from jaxgtd.sweeps.tables import holds, merged, wrapped
+from jaxgtd.sweeps.zou_bounds import assumptions_of, largest_inverse_temperature
 from jaxgtd.theory.evaluation import state_values
 from jaxgtd.theory.mixing import Mixing
 from jaxgtd.values import canonical
 
 Answer = dict[str, Any]
+
+_UNSTATED_STEPS = 2_000_000_000
 
 
 def _completed(description: Description) -> Description:
@@ -27,7 +33,7 @@ def _completed(description: Description) -> Description:
     cases = []
     for case in description.cases:
         swept = {axis.key for axis in case.axes}
-        defaults: dict[str, Any] = {"steps": 2_000_000_000, "dtype": "float64"}
+        defaults: dict[str, Any] = {"steps": _UNSTATED_STEPS, "dtype": "float64"}
         defaults["step_size"] = {} if holds(case.table, ("step_size", "schedule")) else {"scale": 1}
         if not holds(case.table, ("algorithm", "name")) and ("algorithm", "name") not in swept:
             first = case.table.get("problem", {})
@@ -72,6 +78,38 @@ def _control(answer: Answer, plan: Plan, cell: Cell) -> None:
     ]
 
 
+def _last_step_size(cells: list[Cell]) -> float:
+    if cells[0].steps == _UNSTATED_STEPS:
+        raise Unavailable("it depends on the last step size: give steps and [step_size].")
+    least = min(float(cell.step_size(np.int32(cell.steps))) for cell in cells)  # type: ignore[arg-type]
+    if not least > 0:
+        raise Unavailable("the last step size is 0.")
+    return least
+
+
+def _assumptions(plan: Plan, cells: list[Cell]) -> Answer:
+    """Return the constants of Zou, Xu and Liang (2019), and which of their assumptions fail."""
+    given = assumptions_of(cells[0], plan.exact)
+    answer: Answer = {"hold": not given.failures, "failed": given.failures}
+    entries: dict[str, Callable[[], Any]] = {
+        "m": lambda: given.ergodicity.m,
+        "rho": lambda: given.ergodicity.rho,
+        "C": lambda: given.C,
+        "G": lambda: given.G,
+        "lambda": lambda: given.lam,
+        "w_l": lambda: -given.w_l,
+        "w_s": lambda: given.w_s,
+        "tau_0": lambda: given.ergodicity.time(_last_step_size(cells)),
+        "assumption_2": lambda: given.w_s > 0,
+        "largest_inverse_temperature": lambda: largest_inverse_temperature(cells[0], plan.exact),
+        "step_size": lambda: {"scale": given.least_scale, "power": 1.0, "offset": 1.0},
+        "lemma_1_radius": lambda: given.lemma_1_radius,
+    }
+    for name, compute in entries.items():
+        _attempt(answer, name, compute)
+    return answer
+
+
 def _answer(plan: Plan, cells: list[Cell]) -> Answer:
     cell, exact = cells[0], plan.exact
     labels = [plan.layout.labels(each, ("problem", "algorithm")) for each in cells]
@@ -89,6 +127,8 @@ def _answer(plan: Plan, cells: list[Cell]) -> Answer:
         answer["free_directions"] = len(exact.solution(cell).free_directions)
         if cell.algorithm.controls:
             _control(answer, plan, cell)
+        if type(cell.learner) is SARSA:
+            answer["assumptions"] = _assumptions(plan, cells)
     plain = dataclasses.replace(cell, sampling=Sampling())
     _mixing(answer, lambda: exact.mixing(plain))
     streams = {(each.sampling.kind, each.sampling.hold): each for each in cells}

@@ -1,12 +1,12 @@
 """The limits of a learner that chooses its own actions: the roots of its mean update h(θ)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import lapack
 
 from jaxgtd.errors import InputError, Unavailable
 from jaxgtd.problems.arrays import Floats
@@ -14,14 +14,15 @@ from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.theory.chains import Chain
 from jaxgtd.theory.evaluation import state_values
 from jaxgtd.theory.linear import DENSE_STATES
+from jaxgtd.theory.policies import Policy, best_actions, exploring
+from jaxgtd.theory.roots import Local, Update, candidates, newton
 from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
 
 MOST_FEATURES = 512
-_STARTS = 16
-_ITERATIONS = 40
-
-# From weights to [S, A] probabilities, and their [S, A, d] derivatives.
-Policy = Callable[[Floats], tuple[Floats, Floats]]
+_STARTS = 8
+# A softmax that has all but dropped an action makes h vanish to rounding where it has no root.
+# So the search gives every action this much, and what it finds is then refined without.
+_EXPLORATION = 1e-6
 
 
 class Field(NamedTuple):
@@ -50,6 +51,11 @@ class Root:
         return self.contraction > 0
 
 
+def _summed(factors: Floats, vectors: Floats) -> Floats:
+    """Return the sum over actions of [S, A] factors times [S, A, d] vectors."""
+    return (factors[:, None, :] @ vectors)[:, 0]
+
+
 class ControlTheory:
     """The mean update of SARSA or, if `greedy`, of Q-learning."""
 
@@ -64,9 +70,11 @@ class ControlTheory:
             )
         edges = problem.edges
         pair, shape = edges.state * actions + edges.action, (states * actions, states)
-        self.moves = sparse.csr_array(
+        moves = sparse.csr_array(
             (edges.probability * ~edges.terminal, (pair, edges.next_state)), shape
         )
+        # Each sparse product has a fixed cost, which a small or full matrix does not repay.
+        self.moves = moves.toarray() if shape[0] * states <= 2000 + 4 * moves.nnz else moves
         self.ending = np.bincount(pair, edges.probability * edges.terminal, shape[0])
         self.rewards = np.bincount(pair, edges.probability * edges.reward, shape[0])
         uniform = np.full((states, actions), 1 / actions)
@@ -75,94 +83,97 @@ class ControlTheory:
         # Orthonormal columns that span the features that can be seen.
         self.basis = directions[values > RANK_TOLERANCE**0.5 * values[0]].T
 
-    def _greedy(self, values: Floats) -> Floats:
-        best = values == values.max(axis=1, keepdims=True)
-        return best / best.sum(axis=1, keepdims=True)
-
-    def field(self, weights: Floats) -> Field:
+    def field(self, weights: Floats, exploration: float = 0.0) -> Field:
         problem, features, live = self.problem, self.features, self.states
         states, _, size = features.shape
         flat, values = features.reshape(-1, size), features @ weights
-        acting, slopes = self.policy(weights)
-        judged = self._greedy(values) if self.greedy else acting
+        acting, slopes = exploring(self.policy, exploration)(weights)
+        judged = best_actions(values) if self.greedy else acting
 
         edges, chances = problem.edges, problem.edge_chances(acting)
         moves = np.bincount(
             edges.state * states + edges.next_state, chances * ~edges.terminal, states**2
         )
-        restarts = np.outer(
-            (acting.ravel() * self.ending).reshape(states, -1).sum(axis=1), problem.initial
-        )
-        matrix = (moves.reshape(states, states) + restarts)[np.ix_(live, live)]
-        fundamental = np.linalg.inv(np.eye(live.size) - matrix + problem.initial[live])
+        matrix, start = moves.reshape(states, states), problem.initial[live]
+        if self.ending.any():
+            ending = (acting * self.ending.reshape(states, -1)).sum(axis=1)
+            matrix = matrix + np.outer(ending, problem.initial)
+        matrix = matrix if live.size == states else matrix[np.ix_(live, live)]
+        # This matrix is singular just when the chain has more than one stationary law.
+        factors, pivots, singular = lapack.dgetrf(np.eye(live.size) - matrix + start)
+        if singular:
+            raise np.linalg.LinAlgError("the policy splits the chain")
         law = np.zeros(states)
-        law[live] = problem.initial[live] @ fundamental
+        law[live] = lapack.dgetrs(factors, pivots, start, trans=1)[0]
 
         weighted = (law[:, None] * acting).reshape(-1, 1) * flat
-        ahead = problem.discount * (self.moves @ np.einsum("sa,sad->sd", judged, features))
+        ahead = problem.discount * (self.moves @ _summed(judged, features))
         a, b = weighted.T @ (flat - ahead), weighted.T @ self.rewards
         # θ also moves the policy, and through it the stationary law: a Poisson equation says how.
         updates = flat * (self.rewards + (ahead - flat) @ weights)[:, None]
         future = np.zeros((states, size))
-        future[live] = (
-            fundamental @ np.einsum("sa,sad->sd", acting, updates.reshape(features.shape))[live]
-        )
+        mean_updates = _summed(acting, updates.reshape(features.shape))
+        future[live] = lapack.dgetrs(factors, pivots, mean_updates[live])[0]
         worth = updates + self.moves @ future + np.outer(self.ending, problem.initial @ future)
         jacobian = worth.T @ (law[:, None, None] * slopes).reshape(-1, size) - a
         if not self.greedy:
-            shift = self.moves @ np.einsum("sa,sad->sd", values, slopes)
+            shift = self.moves @ _summed(values, slopes)
             jacobian += problem.discount * weighted.T @ shift
         return Field(b - a @ weights, jacobian, a, b, acting, judged)
 
-    def _step(self, matrix: Floats, h: Floats) -> Floats:
-        reduced = self.basis.T @ matrix @ self.basis
-        return self.basis @ np.linalg.lstsq(reduced, self.basis.T @ h, rcond=RANK_TOLERANCE)[0]
+    def _update(self, exploration: float = 0.0) -> Update:
+        basis = self.basis
 
-    def _search(self, weights: Floats, settling: int) -> Floats | None:
-        """Follow the learner for `settling` coarse steps, then take Newton's."""
-        for _ in range(settling):
-            field = self.field(weights)
-            weights = weights + self._step(field.A, field.h) / 2
-        field = self.field(weights)
-        for _ in range(_ITERATIONS):
-            move, size = -self._step(field.jacobian, field.h), np.linalg.norm(field.h)
-            scale = np.linalg.norm(field.b) + np.linalg.norm(field.A) * np.linalg.norm(weights)
-            if size <= 1e-10 * scale and np.linalg.norm(move) <= 1e-8 * (
-                1 + np.linalg.norm(weights)
-            ):
-                return weights + move
-            for share in (1, 1 / 4, 1 / 16):
-                trial = self.field(weights + share * move)
-                if np.linalg.norm(trial.h) < size:
-                    break
-            else:
-                return None
-            weights, field = weights + share * move, trial
-        return None
+        def update(coordinates: Floats) -> Local:
+            h, jacobian, a, b, *_ = self.field(basis @ coordinates, exploration)
+            return Local(h @ basis, basis.T @ jacobian @ basis, basis.T @ a @ basis, b @ basis)
+
+        return update
+
+    def root_near(self, weights: Floats) -> Floats:
+        """Return the root that Newton's method reaches from `weights`."""
+        if (found := newton(self._update(), weights @ self.basis)) is None:
+            raise Unavailable("no fixed point was found.")
+        return self.basis @ found
+
+    @cached_property
+    def _weight_scale(self) -> float:
+        """About the norm of weights that give the largest possible value."""
+        horizon = 1 / max(1 - self.problem.discount, 0.01 if self.problem.discount < 1 else 0.1)
+        length = np.linalg.norm(self.features[self.states], axis=2).max()
+        return float((np.abs(self.rewards).max() or 1.0) * horizon / length)
 
     @cached_property
     def roots(self) -> list[Root]:
         """Every root found from a fixed set of starts, stable ones first. There may be others."""
-        size = self.features.shape[2]
-        origin = np.zeros(size)
-        Chain(self.problem, self.policy(origin)[0]).recurrent  # noqa: B018 - refuses two classes
-        first = self.field(origin)
-        reach = 1 + np.linalg.norm(self._step(first.A, first.h))
-        random = np.random.RandomState(0)
+        size, rank = self.basis.shape
+        if rank == 0:
+            return [self._root(np.zeros(size))]
+        acting, slopes = self.policy(np.zeros(size))
+        Chain(self.problem, acting).recurrent  # noqa: B018 - refuses two classes
+        smooth = bool(slopes.any())
+        starts = _STARTS if self.states.size * size <= 20_000 else 1
+        search = self._update(_EXPLORATION * smooth)
         found: list[Root] = []
-        for attempt in range(_STARTS if self.states.size * size <= 20_000 else 4):
-            direction = self.basis @ random.standard_normal(self.basis.shape[1])
-            start = origin if attempt < 2 else direction * reach / np.linalg.norm(direction)
+        for rough in candidates(search, rank, self._weight_scale, starts, smooth):
+            start = self.basis @ rough
+            tolerance = 1e-6 * (np.linalg.norm(start) + self._weight_scale)
             try:
                 with np.errstate(all="ignore"):
-                    weights = self._search(start, settling=(8, 0, 8, 2)[attempt % 4])
-                if weights is not None and not any(
-                    root.solution.squared_error(weights) < (1e-6 * reach) ** 2 for root in found
-                ):
-                    found.append(self._root(weights))
+                    root = self._root(self.root_near(start))
             except (np.linalg.LinAlgError, InputError):
-                continue  # this policy splits the chain, so it has no one stationary law
+                continue  # it was a root only with the exploration, or its policy splits the chain
+            strayed = np.linalg.norm(root.weights - start) > 1e4 * tolerance
+            if not (strayed and len(root.solution.free_directions) > size - rank) and not any(
+                old.solution.squared_error(root.weights) < tolerance**2 for old in found
+            ):
+                found.append(root)
         return sorted(found, key=lambda root: (not root.stable, np.linalg.norm(root.weights)))
+
+    @property
+    def crowded(self) -> bool:
+        """Whether so many starts led to different roots that more are likely."""
+        return sum(root.stable for root in self.roots) > _STARTS // 2
 
     def _root(self, weights: Floats) -> Root:
         field = self.field(weights)

@@ -1,0 +1,122 @@
+"""Searching for the roots of a mean update h. Weights here are coordinates in a basis."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from numpy.linalg import norm
+
+from jaxgtd.problems.arrays import Floats
+from jaxgtd.theory.solution import RANK_TOLERANCE
+
+_NEWTON_STEPS, _FLOW_STEPS, _SETTLING_STEPS = 12, 50, 8
+_MIDPOINTS = 4
+
+
+class Local(NamedTuple):
+    """h(θ) = b − Aθ at one θ, and its Jacobian."""
+
+    h: Floats
+    jacobian: Floats
+    A: Floats
+    b: Floats
+
+
+Update = Callable[[Floats], Local]
+
+
+def _solved(matrix: Floats, h: Floats) -> Floats:
+    return np.asarray(np.linalg.lstsq(matrix, h, rcond=RANK_TOLERANCE)[0], float)
+
+
+def _relative_size(local: Local, weights: Floats) -> float:
+    return float(norm(local.h) / (norm(local.b) + norm(local.A) * norm(weights) + 1e-300))
+
+
+def newton(update: Update, weights: Floats) -> Floats | None:
+    """Return a root near `weights`, stable or not, or None if the steps stop helping."""
+    local = update(weights)
+    for _ in range(_NEWTON_STEPS):
+        move = -_solved(local.jacobian, local.h)
+        size = _relative_size(local, weights)
+        # Where J is nearly singular, the rounding of h alone makes a longer move than this.
+        if size <= 1e-15 or (size <= 1e-10 and norm(move) <= 1e-8 * (1 + norm(weights))):
+            return weights + move
+        for share in (1, 1 / 4, 1 / 16):
+            trial = update(weights + share * move)
+            if norm(trial.h) < norm(local.h):
+                break
+        else:
+            return None
+        weights, local = weights + share * move, trial
+    return None
+
+
+def settle(update: Update, weights: Floats) -> Floats | None:
+    """Return a root by damped policy iteration, which is not held up by a policy's jumps."""
+    for _ in range(_SETTLING_STEPS):
+        local = update(weights)
+        weights = weights + _solved(local.A, local.h) / 2
+    return newton(update, weights)
+
+
+def flow(update: Update, weights: Floats) -> Floats | None:
+    """Return where θ' = h(θ) comes to rest, as a learner with small steps would.
+
+    The implicit Euler steps lengthen while h stays nearly linear, until they are Newton's
+    (pseudo-transient continuation). They never outlast a growing mode, which they would reverse.
+    """
+    local, identity = update(weights), np.eye(weights.size)
+    time = shortest = 1 / (norm(local.A, 2) + 1e-300)
+    for _ in range(_FLOW_STEPS):
+        growth = np.linalg.eigvals(local.jacobian).real.max()
+        time = min(time, 0.6 / growth) if growth > 0 else time
+        move = np.linalg.solve(identity / time - local.jacobian, local.h)
+        trial = update(weights + move)
+        surprise = norm(trial.h - move / time) / (norm(local.h) + 1e-300)
+        if surprise > 1.5 and time > shortest / 64:
+            time /= 4
+            continue
+        weights, local = weights + move, trial
+        time = min(time * (16 if surprise < 0.05 else 3 if surprise < 0.6 else 1), shortest * 1e12)
+        if norm(move) <= 0.1 * norm(weights) + 1e-12:
+            correction = _solved(local.jacobian, local.h)
+            if norm(correction) <= 1e-3 * norm(weights) + 1e-12:
+                return newton(update, weights - correction)
+    return None
+
+
+def candidates(
+    update: Update, size: int, scale: float, starts: int, smooth: bool
+) -> Iterator[Floats]:
+    """Yield distinct roots. The starts are fixed, and spread out to weights of norm `scale`."""
+    origin, found = np.zeros(size), list[Floats]()
+    first = update(origin)
+    near = float(norm(_solved(first.A, first.h))) or scale
+    random = np.random.RandomState(0)
+    directions = random.standard_normal((starts, size))
+    lengths = np.geomspace(near, max(2 * near, scale), starts) / norm(directions, axis=1)
+    points = [origin, *(directions * lengths[:, None])]
+
+    def tried(method: Callable[[Update, Floats], Floats | None], start: Floats) -> Iterator[Floats]:
+        try:
+            with np.errstate(all="ignore"):
+                root = method(update, start)
+        except np.linalg.LinAlgError:
+            return  # a policy on the way splits the chain, or the weights overflow
+        if root is not None and all(norm(root - old) > 1e-6 * (near + norm(old)) for old in found):
+            found.append(root)
+            yield root
+
+    for point in points:
+        yield from tried(flow if smooth else settle, point)
+    # An unstable root tends to lie between two stable ones.
+    between = [(a + b) / 2 for a, b in itertools.combinations(found, 2)]
+    for point in [origin, *between[:_MIDPOINTS]]:
+        yield from tried(newton, point)
+    if smooth:
+        yield from tried(settle, origin)
+    for point in points[1:]:
+        if not found:
+            yield from tried(newton, point)
