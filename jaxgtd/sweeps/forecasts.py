@@ -1,9 +1,185 @@
-"""Predictions and bounds, as variables of a result."""
+"""Predictions for all of a sweep's cells, within a limit on their work."""
 
+from collections.abc import Hashable
 from typing import Any
 
+import numpy as np
+
+from jaxgtd.algorithms import TD
+from jaxgtd.errors import Unavailable
+from jaxgtd.problems.continuous import Circle
+from jaxgtd.problems.finite import FiniteProblem
+from jaxgtd.sweeps import premises
+from jaxgtd.sweeps.cells import Cell
+from jaxgtd.sweeps.linearising import ControlModel, LinearModel, Model, with_ratio
+from jaxgtd.sweeps.outlooks import Caution, Outlook, schedule_of
 from jaxgtd.sweeps.plan import Plan
+from jaxgtd.theory.curves import Schedule, exact_errors
+from jaxgtd.theory.work import Budget
+
+# What `run` spends on predictions: a fixed count of operations, and some for each update.
+RUN_WORK = 4e8
+WORK_PER_UPDATE = 0.3
+# Eigenvalues, which the warnings need, have a limit of their own. It grows by this for each model.
+_WORK_PER_MODEL = 1e6
+_NOTES_OF_A_KIND = 4
+
+
+class Forecast:
+    """An outlook for each place in the result. Making one finds the cautions, and nothing more."""
+
+    def __init__(self, plan: Plan, work: float) -> None:
+        self.plan, self.budget, self._mean_budget = plan, Budget(work), Budget(work)
+        places: dict[tuple[int, ...], list[Cell]] = {}
+        for cell in sorted(plan.cells, key=lambda cell: cell.steps):
+            places.setdefault(plan.layout.place(cell), []).append(cell)
+        self.outlooks = {at: Outlook(cells, len(plan.steps)) for at, cells in places.items()}
+        self._models: dict[Hashable, Model] = {}
+        for outlook in self.outlooks.values():
+            try:
+                self._linearise(outlook)
+            except Unavailable as reason:
+                outlook.refuse(reason)
+        # Stability gets at most half of the work, and the largest steps are tested first.
+        self.budget.left -= (reserve := self.budget.left / 2)
+        for outlook in sorted(self.outlooks.values(), key=lambda each: -each.steps.scale):
+            outlook.check_mean()
+            outlook.check_mean_square()
+        self.budget.left += reserve
+
+    def _linearise(self, outlook: Outlook) -> None:
+        cell = outlook.cell
+        premises.check_kind(cell)
+        ratio, limits = premises.step_ratio(outlook.cells), self.plan.exact.limits(cell)
+        key = cell.task, cell.algorithm, cell.sampling, ratio
+        if key not in self._models:
+            size = cell.features * (1 if cell.algorithm.controls or type(cell.learner) is TD else 2)
+            self._mean_budget.left += _WORK_PER_MODEL
+            self._mean_budget.spend(8 * size**3, "the mean update's matrix")
+            if cell.algorithm.controls:
+                premises.check_root(limits)
+                self._models[key] = ControlModel(limits, cell.learner.bootstrap, self.budget)
+            else:
+                learner = with_ratio(cell.learner, ratio)
+                self._models[key] = LinearModel(cell, learner, limits, self.budget)
+        model = outlook.model = self._models[key]
+        if model.contraction >= 0:
+            limit = model.limit if isinstance(model, LinearModel) else limits.roots[0].weights
+            outlook.room = premises.room(cell, limits, limit)
+
+    def note_cautions(self) -> None:
+        """Record each caution. Many of a kind become one, with a scale that does for them all."""
+        kinds: dict[tuple[str, str], list[tuple[Cell, Caution]]] = {}
+        for outlook in self.outlooks.values():
+            if (caution := outlook.caution) is not None:
+                kinds.setdefault((caution.fault, caution.side), []).append((outlook.cell, caution))
+        for (_, side), found in kinds.items():
+            cautions = [caution for _, caution in found]
+            if len(set(map(str, cautions))) > _NOTES_OF_A_KIND:
+                safest = (max if side == "above" else min)(cautions, key=lambda each: each.scale)
+                cautions = [safest] * len(found)
+            for (cell, _), caution in zip(found, cautions, strict=True):
+                self.plan.note(cell, str(caution))
+
+    def complete(self) -> None:
+        """Find the asymptotes, and then as much of the exact curves as the work left allows."""
+        for outlook in self.outlooks.values():
+            outlook.find_asymptote()
+        batches: dict[Hashable, list[tuple[Outlook, Schedule, list[int]]]] = {}
+        for outlook in self.outlooks.values():
+            if outlook.model is None:
+                continue
+            try:
+                _check_exact(outlook)
+            except Unavailable as reason:
+                outlook.reasons.append(f"there is no exact curve: {reason}")
+                continue
+            wanted: dict[Schedule, list[int]] = {}
+            for cell in outlook.cells:
+                wanted.setdefault(schedule_of(cell), []).extend(self.plan.checkpoints(cell))
+            for schedule, steps in wanted.items():
+                key = outlook.model, tuple(steps), schedule.power == 0
+                batches.setdefault(key, []).append((outlook, schedule, steps))
+        # Each batch has an equal share of what is left, so the short ones go first.
+        ordered = sorted(
+            batches.values(), key=lambda batch: (batch[0][1].power > 0, batch[0][2][-1])
+        )
+        for done, batch in enumerate(ordered):
+            kept = self.budget.left * (1 - 1 / (len(ordered) - done))
+            self.budget.left -= kept
+            self._find_curves(batch)
+            self.budget.left += kept
+        for outlook in dict.fromkeys(each for batch in ordered for each, _, _ in batch):
+            _explain_gaps(outlook, self.plan.steps)
+
+    def _find_curves(self, batch: list[tuple[Outlook, Schedule, list[int]]]) -> None:
+        first, _, steps = batch[0]
+        assert isinstance(first.model, LinearModel)
+        try:
+            process = first.model.process
+        except Unavailable:
+            return
+        schedules, average = [schedule for _, schedule, _ in batch], first.cell.algorithm.average
+        curves = exact_errors(process, schedules, np.array(steps), average, self.budget)
+        for (outlook, _, _), curve in zip(batch, curves, strict=True):
+            outlook.errors[np.searchsorted(self.plan.steps, steps)] = curve
+
+    def table(self, name: str) -> tuple[tuple[str, ...], np.ndarray]:
+        """Return an attribute of every outlook, over the result's dimensions."""
+        layout, curve = self.plan.layout, name == "errors"
+        shape = (*layout.shape, *[len(self.plan.steps)] * curve)
+        values = np.full(shape, "", object) if name == "reason" else np.full(shape, np.nan)
+        for place, outlook in self.outlooks.items():
+            values[place] = getattr(outlook, name)
+        return (*layout.dims, *["step"] * curve), values
+
+    def asymptotic_errors(self) -> tuple[tuple[str, ...], np.ndarray]:
+        steps = np.array([step or np.nan for step in self.plan.steps], float)
+        values = np.full((*self.plan.layout.shape, steps.size), np.nan)
+        for place, outlook in self.outlooks.items():
+            terms = (outlook.exponent, outlook.constant), outlook.other_term
+            values[place] = sum(constant * steps**exponent for exponent, constant in terms)
+        return (*self.plan.layout.dims, "step"), np.where(steps > 0, values, np.nan)
+
+
+def _check_exact(outlook: Outlook) -> None:
+    """Refuse a cell whose runs the recursion does not describe exactly."""
+    model, cell = outlook.model, outlook.cell
+    if not isinstance(model, LinearModel):
+        raise Unavailable("a learner that chooses its actions is not linear.")
+    if not isinstance(cell.problem, FiniteProblem) and type(cell.problem) is not Circle:
+        raise Unavailable("a discretised problem gives only the limit.")
+    second = getattr(cell.learner, "second_step_size", None)
+    if second is not None and second.power and second.offset != cell.step_size.offset:
+        raise Unavailable("the two schedules have different offsets.")
+    if (radius := cell.algorithm.radius) is not None:
+        for each in outlook.cells:
+            schedule = schedule_of(each)
+            if model.reach(schedule.total(each.steps), schedule.total(each.steps, 2)) > radius:
+                raise Unavailable("a run may meet the projection. Leave out the radius.")
+
+
+def _explain_gaps(outlook: Outlook, steps: tuple[int, ...]) -> None:
+    if np.isinf(outlook.errors).any():
+        outlook.errors[np.isinf(outlook.errors)] = np.nan
+        outlook.reasons.append("the exact error overflows: the first steps are unstable.")
+    elif (unknown := np.isnan(outlook.errors)).any():
+        part = f" from step {steps[int(unknown.argmax())]:,} on" * (not unknown.all())
+        outlook.reasons.append(f"the exact curve{part} is too large for the work limit.")
 
 
 def forecast_variables(plan: Plan) -> dict[str, Any]:
-    return {}
+    """Note what is wrong with the steps, and return the predictions that go in a result."""
+    updates = plan.description.seeds * sum(cell.steps for cell in plan.cells)
+    forecast = Forecast(plan, RUN_WORK + WORK_PER_UPDATE * updates)
+    forecast.note_cautions()
+    if "squared_error" not in plan.measures:
+        return {}
+    forecast.complete()
+    found = {
+        "predicted_squared_error": forecast.table("errors"),
+        "asymptotic_squared_error": forecast.asymptotic_errors(),
+        "predicted_exponent": forecast.table("exponent"),
+    }
+    known = {name: table for name, table in found.items() if not np.isnan(table[1]).all()}
+    return known | {"prediction_reason": forecast.table("reason")}

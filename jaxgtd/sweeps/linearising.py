@@ -1,0 +1,286 @@
+"""A cell's learner near its limit, in the terms that `theory` predicts from."""
+
+import dataclasses
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from jaxgtd.algorithms import BUILT_IN, TD, TDC, TDRC
+from jaxgtd.errors import InputError, Unavailable, users_code
+from jaxgtd.kernels import Transition
+from jaxgtd.problems.arrays import Floats, Ints
+from jaxgtd.sweeps.cells import Cell
+from jaxgtd.sweeps.exact import Limits
+from jaxgtd.theory.asymptotes import Linearisation
+from jaxgtd.theory.moments import Process, essential
+from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
+from jaxgtd.theory.streams import Stream, covariance_cost, edge_stream, pair_stream
+from jaxgtd.theory.work import CALL, PRODUCT, Budget
+
+_MOST_ENTRIES = 40_000_000  # in an array with a row or a matrix for each sample
+_ROUNDING = 1e-10
+
+
+def _spend(budget: Budget, operations: float, entries: int, purpose: str) -> None:
+    budget.spend(operations if entries <= _MOST_ENTRIES else np.inf, purpose)
+
+
+def _measured(solution: Solution) -> Floats:
+    """Return orthonormal rows for the directions that count in the distance to the solutions."""
+    free = solution.free_directions
+    if len(free) == len(solution.A):
+        raise Unavailable("A is 0, so all weights are solutions.")
+    return np.linalg.svd(free)[2][len(free) :] if len(free) else np.eye(len(solution.A))
+
+
+class Model(Linearisation):
+    """The mean update comes at once. The noise is paid for from `budget`, when it is asked for."""
+
+    # How far the limit of the mean update is from θ*, squared: 0 for every built-in learner.
+    miss = 0.0
+
+    def __init__(
+        self, matrix: Floats, inputs: Floats, solution: Solution, noisy: bool, budget: Budget
+    ) -> None:
+        self.solution, self.directions = solution, _measured(solution)
+        self.basis = essential(matrix[None], inputs, self.directions)
+        super().__init__(self.basis.T @ matrix @ self.basis, len(self.directions), noisy, budget)
+
+    @cached_property
+    def wanders(self) -> bool:
+        """Whether samples move θ along the set of solutions, so that its limit is random."""
+        free, moments = self.solution.free_directions, self.solution.C
+        return bool(np.trace(free @ moments @ free.T) > RANK_TOLERANCE**0.5 * np.trace(moments))
+
+    def _covariance(self) -> Floats:
+        raise NotImplementedError
+
+    @cached_property
+    def _reduced_covariance(self) -> Floats:
+        return self.basis.T @ self._covariance() @ self.basis
+
+    def covariance(self) -> Floats:
+        return self._reduced_covariance
+
+    def _long_run(self, stream: Stream, noise: Floats) -> Floats:
+        noise = noise - stream.law @ noise
+        covariance = stream.covariance(noise, stream.echoes(noise))
+        if np.trace(covariance) <= _ROUNDING * stream.law @ (noise**2).sum(axis=1):
+            raise Cancelling("the noise cancels over time, so the error falls faster than usual.")
+        return covariance
+
+
+class Cancelling(Exception):
+    """Γ is 0 although the samples disagree, as on a cycle. No rate here holds then."""
+
+
+def _noisy(errors: Floats, *sizes: Floats) -> bool:
+    return bool(np.abs(errors).max() > _ROUNDING * max(np.abs(size).max() for size in sizes))
+
+
+class ControlModel(Model):
+    """SARSA, Expected SARSA or Q-learning. A holds the policy's response to the weights."""
+
+    def __init__(self, limits: Limits, bootstrap: str, budget: Budget) -> None:
+        self.root, self.bootstrap = limits.roots[0], bootstrap
+        root, problem = self.root, limits.chain.problem
+        edges, values = problem.edges, problem.action_features @ root.weights
+        ahead = values if bootstrap == "sampled" else (root.judged * values).sum(1, keepdims=True)
+        # [edge, next action], or [edge, 1] where the next action does not matter.
+        self.errors = (edges.reward - values[edges.state, edges.action])[:, None]
+        self.errors = self.errors + problem.edge_discounts[:, None] * ahead[edges.next_state]
+        noisy = _noisy(self.errors[root.chain.edge_law > 0], values, edges.reward)
+        super().__init__(
+            -root.jacobian, np.zeros((0, root.weights.size)), root.solution, noisy, budget
+        )
+
+    def _covariance(self) -> Floats:
+        chain, size = self.root.chain, self.root.weights.size
+        problem, samples = chain.problem, self.errors.size
+        cost = covariance_cost(samples, problem.states * self.errors.shape[1], size)
+        _spend(self.budget, cost, samples * size, "the noise's covariance")
+        if self.bootstrap == "sampled":
+            stream, edge, action = pair_stream(chain)
+        else:
+            stream, edge = edge_stream(chain, False, 0.0)
+            kept = np.flatnonzero(stream.law)
+            stream, edge, action = stream.only(kept), edge[kept], 0 * kept
+        features = problem.action_features[problem.edges.state[edge], problem.edges.action[edge]]
+        return self._long_run(stream, self.errors[edge, action, None] * features)
+
+    def pull(self) -> Floats:
+        raise Unavailable("the bias that the step leaves in an average is not known for control.")
+
+    def start(self) -> Floats:
+        raise Unavailable("the bias that the start leaves in an average is not known for control.")
+
+
+def mean_matrices(learner: Any, solution: Solution) -> tuple[Floats, Floats]:
+    """Return a built-in learner's mean matrix, and the map from TD's noise ρδφ to its own.
+
+    These spare a large problem a call of `sample_matrices` for each edge.
+    """
+    a, c, identity = solution.A, solution.C, np.eye(len(solution.A))
+    if isinstance(learner, TD):
+        return a, identity
+    corrected, ratio = isinstance(learner, TDC | TDRC), learner.step_ratio
+    first = [a, c - a.T] if corrected else [0 * a, -a.T]
+    matrix = np.block([first, [ratio * a, ratio * learner.auxiliary_matrix(c)]])
+    return matrix, np.vstack([corrected * identity, ratio * identity])
+
+
+class LinearModel(Model):
+    """A learner that states its sample matrices, on a finite problem."""
+
+    def __init__(self, cell: Cell, learner: Any, limits: Limits, budget: Budget) -> None:
+        self.cell, self.learner, self.chain, self.budget = cell, learner, limits.chain, budget
+        self.problem, solution = limits.chain.problem, limits.solutions[0]
+        self.extragradient = bool(getattr(learner, "extragradient", False))
+        self.lift: Floats | None = None
+        if type(learner) in BUILT_IN.values():
+            matrix, self.lift = mean_matrices(learner, solution)
+            self.limit = np.pad(solution.fixed_point, (0, len(matrix) - cell.features))
+            values, edges = self.problem.features @ solution.fixed_point, self.problem.edges
+            errors = edges.reward + self.problem.edge_discounts * values[edges.next_state]
+            self.errors = self.problem.edge_ratios * (errors - values[edges.state])
+            noisy = _noisy(self.errors[self.chain.edge_law > 0], values, edges.reward)
+            super().__init__(matrix, (self.lift @ solution.C).T, solution, noisy, budget)
+            return
+        stream, matrices, offsets = self._samples
+        matrix, offset = np.tensordot(stream.law, matrices, 1), stream.law @ offsets
+        self.limit = np.linalg.lstsq(matrix, offset, rcond=RANK_TOLERANCE)[0]
+        seen = stream.law > 0
+        noisy = _noisy((offsets - matrices @ self.limit)[seen], offsets, matrices @ self.limit)
+        super().__init__(matrix, np.vstack([offsets[seen], self.limit]), solution, noisy, budget)
+        miss = float(solution.squared_error(self.limit[: cell.features]))
+        self.miss = miss if miss > 1e-14 * (self.limit @ self.limit) else 0.0
+
+    @cached_property
+    def _edges(self) -> tuple[Stream, Ints]:
+        return edge_stream(self.chain, self.cell.sampling.independent, self.cell.sampling.hold)
+
+    @cached_property
+    def _samples(self) -> tuple[Stream, Floats, Floats]:
+        """The stream of distinct samples, with each one's Â and b̂."""
+        problem, count = self.problem, self.problem.edges.state.size
+        size = self.cell.features * (1 if isinstance(self.learner, TD) else 2)
+        cost = 600 * CALL + count * (25 * CALL + 40 * size**2 + 15 * PRODUCT * size**3)
+        _spend(self.budget, cost, count * size**2, "a matrix for each sample")
+        edges, (stream, kept) = problem.edges, self._edges
+        columns = edges.state, edges.next_state, edges.reward, problem.edge_ratios
+        stream, first = stream.merged(np.column_stack(columns)[kept])
+        name = f"{type(self.learner).__name__}.sample_matrices"
+        with users_code(name):
+            pairs = [self.learner.sample_matrices(self._transition(edge)) for edge in kept[first]]
+            matrices, offsets = (np.array(part, float) for part in zip(*pairs, strict=True))
+        size = offsets.shape[-1]
+        if offsets.ndim != 2 or matrices.shape[1:] != (size, size) or size < self.cell.features:
+            raise InputError(
+                f"{name} returned shapes {list(matrices.shape[1:])} and {list(offsets.shape[1:])}, "
+                f"but they must be [n, n] and [n], with n at least {self.cell.features}."
+            )
+        if not (np.isfinite(matrices).all() and np.isfinite(offsets).all()):
+            raise InputError(f"{name} returned NaN or an infinity.")
+        return stream, matrices, offsets
+
+    def _transition(self, edge: int) -> Transition:
+        problem, edges = self.problem, self.problem.edges
+        features: Any = problem.features
+        return Transition(
+            features[edges.state[edge]],
+            edges.reward[edge],
+            problem.edge_discounts[edge],
+            features[edges.next_state[edge]],
+            problem.edge_ratios[edge],
+        )
+
+    @cached_property
+    def _recurring(self) -> tuple[Stream, Floats, Floats]:
+        """The samples that recur for ever, with each one's Â and its ε at the limit."""
+        stream, matrices, offsets = self._samples
+        kept = np.flatnonzero(stream.law)
+        return stream.only(kept), matrices[kept], (offsets - matrices @ self.limit)[kept]
+
+    def _covariance(self) -> Floats:
+        problem = self.problem
+        nodes = 1 if self.cell.sampling.independent else problem.states
+        count, size = problem.edges.state.size, self.cell.features
+        cost = covariance_cost(count, nodes, size)
+        _spend(self.budget, cost, count * size, "the noise's covariance")
+        if self.lift is None:
+            return self._long_run(self._recurring[0], self._recurring[2])
+        stream, edge = self._edges
+        kept = np.flatnonzero(stream.law)
+        noise = self.errors[edge[kept], None] * problem.features[problem.edges.state[edge[kept]]]
+        return self.lift @ self._long_run(stream.only(kept), noise) @ self.lift.T
+
+    @cached_property
+    def _pull(self) -> Floats:
+        sampling = self.cell.sampling
+        if sampling.independent and not sampling.hold and not self.extragradient:
+            return np.zeros(len(self.matrix))
+        stream, matrices, noise = self._recurring
+        cost = covariance_cost(len(noise), stream.nodes, noise.shape[1])
+        self.budget.spend(cost, "the bias of an average")
+        own = stream.law[:, None] * noise
+        pull = -np.einsum("iab,ib->a", matrices, stream.echoes(noise) + self.extragradient * own)
+        visible = _noisy(self.inverse @ (pull @ self.basis), self.inverse @ self.basis.T @ own.T)
+        return pull @ self.basis * visible
+
+    def pull(self) -> Floats:
+        return self._pull
+
+    @property
+    def origin(self) -> Floats:
+        return np.pad(self.cell.initial_weights, (0, self.limit.size - self.cell.features))
+
+    def start(self) -> Floats:
+        if self.cell.algorithm.radius is not None:
+            raise Unavailable("the start weighs on this average, and projection changes how much.")
+        return (self.origin - self.limit) @ self.basis
+
+    def _process(self, stream: Stream, matrices: Floats, noise: Floats, centre: Floats) -> Process:
+        start = self.origin - centre
+        return Process.of(stream, matrices, noise, start, self.directions, self.extragradient)
+
+    @cached_property
+    def process(self) -> Process:
+        """A whole run, measured from θ* even if the learner tends elsewhere."""
+        stream, matrices, offsets = self._samples
+        centre = np.concatenate([self.solution.fixed_point, self.limit[self.cell.features :]])
+        return self._process(stream, matrices, offsets - matrices @ centre, centre)
+
+    @cached_property
+    def stationary_process(self) -> Process:
+        if self._samples[0].law.all() and not self.miss:
+            return self.process
+        return self._process(*self._recurring, self.limit)
+
+    @cached_property
+    def _growth(self) -> tuple[float, float, float]:
+        """The largest ‖Â‖, ‖b̂‖, and rate at which −Â can lengthen a vector."""
+        _, matrices, offsets = self._samples
+        self.budget.spend(len(offsets) * (CALL + 100 * matrices[0].size), "the test of the radius")
+        lengthening = -np.linalg.eigvalsh(matrices + matrices.mT)[:, 0].min() / 2
+        norms = (
+            np.linalg.norm(rows.reshape(len(rows), -1), axis=1) for rows in (matrices, offsets)
+        )
+        largest, push = (float(each.max()) for each in norms)
+        return largest, push, max(0.0, float(lengthening))
+
+    def reach(self, total: float, squares: float) -> float:
+        """Return a bound on ‖z‖ in every run, given bounds on Σα and Σα²."""
+        largest, push, lengthening = self._growth
+        length = np.linalg.norm(self.origin) + push * (
+            total + self.extragradient * largest * squares
+        )
+        growth = lengthening * total + (0.5 + self.extragradient) * largest**2 * squares
+        return float(length * np.exp(min(growth, 600)))
+
+
+def with_ratio(learner: Any, ratio: float | None) -> Any:
+    """Return the learner with its second schedule restated as a multiple of the first."""
+    if ratio is None:
+        return learner
+    return dataclasses.replace(learner, second_step_size=None, step_ratio=ratio)

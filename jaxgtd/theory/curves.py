@@ -1,0 +1,183 @@
+"""A linear learner's exact mean squared error at each checkpoint."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from jaxgtd.problems.arrays import Floats, Ints
+from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, BySample, Process
+from jaxgtd.theory.work import CALL, PRODUCT, Budget
+
+_MOST_ENTRIES = 20_000_000  # in one of the arrays of a batch
+
+
+class Schedule(NamedTuple):
+    """α = scale / (t + offset)^power."""
+
+    scale: float
+    power: float = 0.0
+    offset: float = 1.0
+
+    def at(self, t: float) -> float:
+        with np.errstate(all="ignore"):
+            return float(self.scale / np.float64(t + self.offset) ** self.power)
+
+    def total(self, steps: int, order: int = 1) -> float:
+        """Return an upper bound on Σ α^order over a run: its first term, and an integral."""
+        span = np.log1p((steps - 1) / self.offset)
+        with np.errstate(all="ignore"):
+            integral = self.offset * span * special.exprel((1 - order * self.power) * span)
+            return float(np.float64(self.at(0)) ** order * (1 + integral))
+
+
+class Moments(NamedTuple):
+    """Of w, and of the sums s of its measured entries: one sum for each average in progress."""
+
+    squares: Floats  # E[wwᵀ; place]: [place, batch, m, m]
+    crosses: Floats  # E[wsᵀ; place]: [place, batch, m, sum, measured]
+    totals: Floats  # E‖s‖²: [batch, sum]
+
+    def advanced(self, stepper: BySample | ByPlace, sizes: Floats, weights: Floats) -> "Moments":
+        squares, crosses, totals = self
+        if totals.size:
+            measured = crosses.shape[-1]
+            added = weights[:, None, None, None] * squares[..., None, :measured]
+            before, crosses = crosses, crosses + added
+            both = (before + crosses)[:, :, :measured]
+            totals = totals + weights[:, None] * np.einsum("pbiwi->bw", both)
+        squares, moved = stepper.step(squares, crosses.reshape(*crosses.shape[:3], -1), sizes)
+        return Moments(squares, moved.reshape(crosses.shape), totals)
+
+    def last_error(self) -> Floats:
+        measured = self.crosses.shape[-1]
+        return np.einsum("pbii->b", self.squares[..., :measured, :measured])
+
+
+def _starts(steps: Ints, average: str) -> Ints:
+    """Return the first step of each checkpoint's average."""
+    return steps // 2 if average == "tail" else 0 * steps
+
+
+def _stepped(
+    stepper: BySample | ByPlace, schedules: Sequence[Schedule], steps: Ints, average: str
+) -> Floats:
+    process, batch = stepper.process, len(schedules)
+    scale, power, offset = np.array(schedules).T
+    squares = np.repeat(process.first_moments[:, None], batch, axis=1)
+    blank = np.zeros((*squares.shape[:3], 1, process.measured))
+    moments = Moments(squares, blank[:, :, :, :0], np.zeros((batch, 0)))
+    starts = dict(zip(steps.tolist(), _starts(steps, average).tolist(), strict=True))
+    # Sums begin and end in the same order, so the one that is due is always the first.
+    ends = {} if average == "none" else {start: step for step, start in starts.items()}
+    errors, ones, mass = [], np.ones(batch), np.zeros(batch)
+    for t in range(steps[-1] + 1):
+        if t in ends:
+            crosses = np.concatenate([moments.crosses, blank], axis=3)
+            moments = Moments(moments.squares, crosses, np.pad(moments.totals, ((0, 0), (0, 1))))
+        if t in starts:
+            if average == "none" or t == 0:
+                errors.append(moments.last_error())
+            else:
+                weight = mass if average == "weighted" else t - starts[t]
+                errors.append(moments.totals[:, 0] / weight / weight)
+            if ends.get(starts[t]) == t:
+                moments = Moments(
+                    moments.squares, moments.crosses[:, :, :, 1:], moments.totals[:, 1:]
+                )
+        sizes = scale / (t + offset) ** power
+        moments = moments.advanced(stepper, sizes, sizes if average == "weighted" else ones)
+        if average == "weighted":
+            mass = mass + sizes
+    return np.stack(errors, axis=1)
+
+
+def _raised(matrix: Floats, rows: Floats, exponents: Ints) -> Floats:
+    """Return each row times its own power of the matrix."""
+    rows = rows.copy()
+    for bit in range(int(exponents.max()).bit_length()):
+        if bit:
+            matrix = matrix @ matrix
+            matrix[np.abs(matrix) < 1e-150] = 0  # products of denormal numbers are slow
+        due = (exponents >> bit) & 1 == 1
+        rows[due] = rows[due] @ matrix
+    return rows
+
+
+def _powered(stepper: ByPlace, size: float, steps: Ints, average: str) -> Floats:
+    """A constant step is one linear map of all the moments, so its powers skip ahead."""
+    process, cut, sums = stepper.process, stepper.length, int(average != "none")
+
+    def unpacked(rows: Floats) -> Moments:
+        shape = len(rows), stepper.places, stepper.size, sums, process.measured
+        end = rows.shape[1] - sums
+        crosses = rows[:, cut:end].reshape(shape).swapaxes(0, 1)
+        return Moments(stepper.unpacked(rows[:, :cut]), crosses, rows[:, end:])
+
+    length = _joint_length(stepper, average)
+    ones = np.ones(length)
+    squares, crosses, totals = unpacked(np.eye(length)).advanced(stepper, size * ones, ones)
+    matrix = np.hstack(
+        [stepper.packed(squares), crosses.swapaxes(0, 1).reshape(length, -1), totals]
+    )
+    rows, starts = np.zeros((steps.size, length)), _starts(steps, average)
+    rows[:, :cut] = stepper.packed(process.first_moments[:, None])
+    rows[:, :cut] = _raised(matrix[:cut, :cut], rows[:, :cut], starts)
+    moments = unpacked(_raised(matrix, rows, steps - starts))
+    if not sums:
+        return moments.last_error()
+    counts = (steps - starts).astype(float)
+    return np.where(steps == 0, moments.last_error(), moments.totals[:, 0] / counts**2)
+
+
+def _joint_length(stepper: ByPlace, average: str) -> int:
+    crosses = stepper.places * stepper.size * stepper.process.measured
+    return stepper.length + (crosses + 1) * (average != "none")
+
+
+def _powering_costs(stepper: ByPlace, batch: int, steps: Ints, average: str) -> Floats:
+    """Return the cost of the first k checkpoints, for each k."""
+    length = _joint_length(stepper, average)
+    bits, count = np.log2(steps + 1) * (1 + (average == "tail")), np.arange(1, steps.size + 1)
+    squaring = 15 * CALL + length**2 * (3 + PRODUCT * (length + count))
+    costs = stepper.setup_cost + batch * (bits + stepper.degree + 3) * squaring
+    return np.where((length > MOST_MOMENTS) | (count * length > _MOST_ENTRIES), np.inf, costs)
+
+
+def _stepping_costs(stepper: BySample | ByPlace, batch: int, steps: Ints, average: str) -> Floats:
+    process, sums = stepper.process, int(average != "none")
+    if average == "tail":
+        starts = np.unique(_starts(steps, average))
+        sums = int((np.searchsorted(starts, steps, "right") - np.arange(steps.size)).max()) + 1
+    columns, size = sums * process.measured, process.start.size
+    rows = len(process.generators) if isinstance(stepper, BySample) else stepper.places
+    if batch * rows * size * (size + columns) > _MOST_ENTRIES:
+        return np.full(steps.size, np.inf)
+    return stepper.setup_cost + (steps + 1) * stepper.cost(batch, columns)
+
+
+def exact_errors(
+    process: Process, schedules: Sequence[Schedule], steps: Ints, average: str, budget: Budget
+) -> Floats:
+    """Return [schedule, checkpoint] errors, by the method that gets furthest for the least work.
+
+    Checkpoints that the budget does not reach are NaN.
+    """
+    batch, steppers = len(schedules), (process.by_sample, process.by_place)
+    costs = [_stepping_costs(stepper, batch, steps, average) for stepper in steppers]
+    if not any(schedule.power for schedule in schedules):
+        costs.append(_powering_costs(process.by_place, batch, steps, average))
+    cheapest = np.min(costs, axis=0)
+    errors = np.full((batch, steps.size), np.nan)
+    if not (count := int(np.count_nonzero(np.isfinite(cheapest) & (cheapest <= budget.left)))):
+        return errors
+    budget.spend(cheapest[count - 1], "the exact curve")
+    method, reached = int(np.argmin(costs, axis=0)[count - 1]), steps[:count]
+    with np.errstate(all="ignore"):
+        if method < len(steppers):
+            found = _stepped(steppers[method], schedules, reached, average)
+        else:
+            found = np.stack([_powered(steppers[1], s.scale, reached, average) for s in schedules])
+    errors[:, :count] = np.where(np.isfinite(found), np.maximum(found, 0), np.inf)
+    return errors

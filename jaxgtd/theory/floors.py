@@ -1,0 +1,62 @@
+"""Where a linear learner settles under a constant step, and whether it does."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyval
+
+from jaxgtd.problems.arrays import Floats
+from jaxgtd.theory.moments import Process
+from jaxgtd.theory.work import CALL, PRODUCT, Budget
+
+
+class Settled(NamedTuple):
+    floor: float  # the last iterate's mean squared error
+    bias: float  # the squared distance of its mean from z*
+    variance: float  # the limit of T times the variance of the mean of T iterates
+
+
+def _deflated(step: Floats, mass: Floats) -> Floats:
+    """Return I − step, made regular although the step conserves the total probability."""
+    return np.eye(len(step)) - step + np.outer(mass / mass.sum(), mass)
+
+
+def settle(process: Process, size: float, budget: Budget) -> Settled | None:
+    """Return the stationary moments, or None if the step is unstable in mean square."""
+    stepper, measured = process.by_place, process.measured
+    length, places, order = stepper.length, stepper.places, stepper.size
+    cost = stepper.setup_cost + 200 * CALL + length**2 * (25 + PRODUCT * length / 2)
+    budget.spend(cost, "the test of stability in mean square")
+    corner = np.zeros((places, 2, order, order))
+    corner[:, 0, -1, -1], corner[:, 1, :-1, :-1] = 1, np.eye(order - 1)
+    mass, identity = stepper.packed(corner)
+    with np.errstate(all="ignore"):
+        system = _deflated(polyval(size, stepper.second), mass)
+    try:
+        found = np.linalg.solve(system, np.column_stack([mass / mass.sum(), identity]))
+    except np.linalg.LinAlgError:
+        return None
+    squares, series = stepper.unpacked(found.T).swapaxes(0, 1)
+    # The step keeps matrices positive, so its powers vanish just if (I − step)⁻¹ I is positive.
+    if not np.isfinite(found).all() or np.linalg.eigvalsh(series[:, :-1, :-1]).min() < 0.5:
+        return None
+    mean = squares[:, -1, :measured].sum(axis=0)
+    centred = squares[..., :measured] - squares[..., -1:] * mean
+    first = _deflated(polyval(size, stepper.first), corner[:, 0, -1].ravel())
+    lags = np.linalg.solve(first, centred.reshape(-1, measured)).reshape(centred.shape)
+    return Settled(
+        max(0.0, float(np.einsum("pii->", squares[:, :measured, :measured]))),
+        float(mean @ mean),
+        float(np.einsum("pii->", (2 * lags - centred)[:, :measured])),
+    )
+
+
+def stable_step(process: Process, unstable: float, budget: Budget) -> float:
+    """Return a step that is stable in mean square, within 10% of one that is not."""
+    low, high = unstable / 4, unstable
+    while low > 1e-12 * unstable and settle(process, low, budget) is None:
+        low, high = low / 4, low
+    for _ in range(4):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if settle(process, middle, budget) is None else (middle, high)
+    return low

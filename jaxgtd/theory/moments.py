@@ -1,0 +1,228 @@
+"""One step of the moments of a linear learner on a stream of samples (Hu and Syed, 2019).
+
+With w = (z − z*, 1), sample i maps w to Hᵢw, where Hᵢ = I − αGᵢ, or I − αGᵢ + α²Gᵢ² for an
+extragradient step. Moments are kept for each *place*: a node of the stream or, where samples are
+held, the sample itself. Arrays are [place, step size, ...].
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxgtd.problems.arrays import Floats, Ints
+from jaxgtd.theory.streams import Stream
+from jaxgtd.theory.work import CALL, PRODUCT
+
+# The longest vector of moments for which a square matrix is made.
+MOST_MOMENTS = 2_500
+_NEGLIGIBLE = 1e-11
+
+
+def _grown(basis: Floats, rows: Floats) -> Floats:
+    """Return orthonormal columns: those of `basis`, and then what else `rows` span."""
+    if basis.shape[1] == len(basis) or not rows.size:
+        return basis
+    _, values, axes = np.linalg.svd(np.linalg.qr(rows - rows @ basis @ basis.T, "r"), False)
+    new = axes[values > _NEGLIGIBLE * np.linalg.norm(rows)].T
+    return np.hstack([basis, np.linalg.qr(new - basis @ (basis.T @ new))[0]])
+
+
+def _closure(basis: Floats, matrices: Floats) -> Floats:
+    done = 0
+    while done < basis.shape[1] < len(basis):
+        images, done = (matrices @ basis[:, done:]).mT, basis.shape[1]
+        basis = _grown(basis, images.reshape(-1, len(basis)))
+    return basis
+
+
+def essential(matrices: Floats, inputs: Floats, measured: Floats) -> Floats:
+    """Return orthonormal columns for the part of z that both moves and affects the error.
+
+    θ may start anywhere, and updates add the rows of `inputs`. The rows of `measured` are the
+    directions of θ that the error counts, and they become the first columns. The rest of z is left
+    out, lest a direction that is never excited or never seen be taken for the slowest.
+    """
+    size, features = matrices.shape[-1], measured.shape[1]
+    moved = _closure(_grown(np.eye(size, features), inputs), matrices)
+    return moved @ _closure(
+        np.eye(moved.shape[1], features) @ measured.T, moved.T @ matrices.mT @ moved
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Process:
+    """A linear learner on a stream. Its error is the square of w's first `measured` entries."""
+
+    stream: Stream
+    generators: Floats  # G, for each sample
+    start: Floats
+    measured: int
+    extragradient: bool
+
+    @classmethod
+    def of(
+        cls,
+        stream: Stream,
+        matrices: Floats,
+        noise: Floats,
+        start: Floats,
+        measured: Floats,
+        extragradient: bool = False,
+    ) -> "Process":
+        """Return the process in which Δ = z − z* begins at `start` and moves by α (εᵢ − AᵢΔ)."""
+        basis = essential(matrices, np.vstack([noise, start]), measured)
+        size = basis.shape[1]
+        generators = np.zeros((len(matrices), size + 1, size + 1))
+        generators[:, :size, :size] = basis.T @ matrices @ basis
+        generators[:, :size, size] = -noise @ basis
+        return cls(stream, generators, np.append(start @ basis, 1), len(measured), extragradient)
+
+    @cached_property
+    def terms(self) -> Floats:
+        """H's coefficients, in powers of α."""
+        first = self.generators
+        identity = np.broadcast_to(np.eye(self.start.size), first.shape)
+        return np.stack([identity, -first, *([first @ first] if self.extragradient else [])])
+
+    @cached_property
+    def places(self) -> Ints:
+        """The place whose moments each sample acts on."""
+        return np.arange(self.stream.source.size) if self.stream.hold else self.stream.source
+
+    @cached_property
+    def first_moments(self) -> Floats:
+        """E[wwᵀ; place] before any update."""
+        stream = self.stream
+        law = stream.initial[stream.source] * stream.chance if stream.hold else stream.initial
+        return law[:, None, None] * np.outer(self.start, self.start)
+
+    def routed(self, moments: Floats) -> Floats:
+        """Return the next step's moments by place, given each sample's after its update."""
+        stream, rows = self.stream, moments.reshape(len(moments), -1)
+        chance = stream.chance[:, None]
+        arrived = stream.arrivals @ (rows if stream.hold else chance * rows)
+        found = arrived[:-1] + stream.initial[:, None] * arrived[-1]
+        if stream.hold:
+            found = stream.hold * rows + (1 - stream.hold) * chance * found[stream.source]
+        return found.reshape(-1, *moments.shape[1:])
+
+    @cached_property
+    def by_sample(self) -> "BySample":
+        return BySample(self)
+
+    @cached_property
+    def by_place(self) -> "ByPlace":
+        return ByPlace(self)
+
+
+class BySample:
+    """Two small products for each sample. It suits many states."""
+
+    setup_cost = 0.0
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+
+    def cost(self, batch: int, columns: int) -> float:
+        samples, size, _ = self.process.generators.shape
+        width = size + columns
+        each = 120 * (2 + bool(columns)) + 7 * size * width + 2 * PRODUCT * size**2 * (size + width)
+        return 22 * CALL * (1 + bool(columns)) + batch * samples * each
+
+    def step(self, squares: Floats, crosses: Floats, sizes: Floats) -> tuple[Floats, Floats]:
+        """Advance E[wwᵀ], and E[wsᵀ] for sums s that the step leaves alone."""
+        process, alpha = self.process, sizes[:, None, None]
+        maps = process.terms[-1][:, None]
+        for term in process.terms[-2::-1]:
+            maps = term[:, None] + alpha * maps
+        squares = process.routed(maps @ (maps @ squares[process.places]).mT.copy())
+        return squares, process.routed(maps @ crosses[process.places]) if crosses.size else crosses
+
+
+class ByPlace:
+    """One dense matrix for each power of α, with the samples summed out. It suits few states."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.places, self.size, _ = process.first_moments.shape
+        self.rows, self.columns = np.triu_indices(self.size)
+        self.length = self.places * self.rows.size
+        self.degree = 2 * (1 + process.extragradient)
+
+    @property
+    def setup_cost(self) -> float:
+        if self.length > MOST_MOMENTS:
+            return np.inf
+        if "second" in vars(self):
+            return 0.0
+        pairs, samples = (self.degree // 2 + 1) ** 2, len(self.process.generators)
+        each = 10 * CALL + self.places * self.size**4 * 4
+        return pairs * self.places * (each + PRODUCT * samples * self.size**4) + 10 * samples**2
+
+    def cost(self, batch: int, columns: int) -> float:
+        entries = (self.degree + 1) * self.length**2
+        crossing = self.degree * (self.places * self.size) ** 2 * columns
+        passes = 0.4 if batch == 1 else 1 + PRODUCT * batch
+        moving = batch * self.places * self.size * (self.size + columns) * 8
+        return 8 * CALL * (1 + 2 * bool(columns)) + passes * (entries + crossing) + moving
+
+    @cached_property
+    def _routes(self) -> list[tuple[Floats, Floats]]:
+        """For each place, its samples' terms and their chances of leading to each place."""
+        process = self.process
+        stream, own = process.stream, process.places
+        if stream.nodes == 1 and not stream.hold:
+            return [(process.terms, stream.chance[None])]
+        routes = process.routed(np.eye(own.size))
+        return [(process.terms[:, own == p], routes[:, own == p]) for p in range(self.places)]
+
+    @cached_property
+    def first(self) -> Floats:
+        """[power, to, from]: the step of E[w; place]."""
+        blocks = [np.einsum("ti,kiab->ktab", routes, terms) for terms, routes in self._routes]
+        length = self.places * self.size
+        return np.stack(blocks, axis=3).reshape(-1, length, length)
+
+    @cached_property
+    def second(self) -> Floats:
+        """[power, to, from]: the step of the upper triangles of E[wwᵀ; place]."""
+        size, rows, columns = self.size, self.rows, self.columns
+        found = np.zeros((self.degree + 1, self.places, rows.size, self.places, rows.size))
+        a, c, b, d = rows[:, None], columns[:, None], rows, columns
+        for place, (terms, routes) in enumerate(self._routes):
+            reached = np.flatnonzero(routes.any(axis=1))
+            flat = terms.reshape(len(terms), -1, size**2)
+            for left, right in np.ndindex(len(terms), len(terms)):
+                pairs = (routes[reached, :, None] * flat[left]).mT @ flat[right]
+                pairs = pairs.reshape(-1, size, size, size, size)
+                found[left + right, reached, :, place] += (
+                    pairs[:, a, b, c, d] + (b != d) * pairs[:, a, d, c, b]
+                )
+        return found.reshape(-1, self.length, self.length)
+
+    @cached_property
+    def _mirror(self) -> Ints:
+        index = np.zeros((self.size, self.size), np.int64)
+        index[self.rows, self.columns] = index[self.columns, self.rows] = np.arange(self.rows.size)
+        return index
+
+    def packed(self, squares: Floats) -> Floats:
+        """Return [batch, length] from [place, batch, m, m]."""
+        return squares.swapaxes(0, 1)[..., self.rows, self.columns].reshape(-1, self.length)
+
+    def unpacked(self, vectors: Floats) -> Floats:
+        return vectors.reshape(len(vectors), self.places, -1).take(self._mirror, 2).swapaxes(0, 1)
+
+    def step(self, squares: Floats, crosses: Floats, sizes: Floats) -> tuple[Floats, Floats]:
+        powers, batch = sizes[:, None, None] ** np.arange(self.degree + 1), sizes.size
+        parts = self.packed(squares) @ self.second.reshape(-1, self.length).T
+        squares = self.unpacked(powers @ parts.reshape(batch, -1, self.length))
+        if crosses.size:
+            terms, length, _ = self.first.shape
+            parts = self.first.reshape(-1, length) @ crosses.swapaxes(0, 1).reshape(
+                batch, length, -1
+            )
+            moved = powers[..., :terms] @ parts.reshape(batch, terms, -1)
+            crosses = moved.reshape(batch, self.places, self.size, -1).swapaxes(0, 1)
+        return squares, crosses

@@ -1,0 +1,123 @@
+"""A stream of samples as a walk on a graph, and the long-run covariance of a function of it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from jaxgtd.problems.arrays import Floats, Ints
+from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.linear import DENSE_STATES, resolve
+from jaxgtd.theory.work import CALL, PRODUCT
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """Sample i is drawn at node `source[i]` with `chance[i]`, and leads to node `target[i]`.
+
+    A target one past the last node is a restart from `initial`. With chance `hold` the last sample
+    is repeated instead.
+    """
+
+    source: Ints
+    target: Ints
+    chance: Floats
+    law: Floats  # each sample's stationary probability
+    initial: Floats
+    hold: float = 0.0
+
+    @property
+    def nodes(self) -> int:
+        return self.initial.size
+
+    def only(self, kept: Ints) -> "Stream":
+        """Return the stream of a closed set of samples, without the nodes that they never leave."""
+        used, source = np.unique(self.source[kept], return_inverse=True)
+        target, initial = np.searchsorted(used, self.target[kept]), self.initial[used]
+        # With transient nodes gone a run has no first node, and no episode restarts.
+        initial = initial / initial.sum() if initial.any() else np.full(used.size, 1 / used.size)
+        return Stream(source, target, self.chance[kept], self.law[kept], initial, self.hold)
+
+    def merged(self, labels: Floats) -> tuple["Stream", Ints]:
+        """Join the samples that have the same row of `labels`. Also return one of each kind."""
+        keys = np.column_stack([self.source, self.target, labels])
+        _, first, kind = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+        chance, law = (np.bincount(kind.ravel(), each) for each in (self.chance, self.law))
+        joined = replace(
+            self, source=self.source[first], target=self.target[first], chance=chance, law=law
+        )
+        return joined, first
+
+    @cached_property
+    def arrivals(self) -> sparse.csr_array:
+        """[nodes + 1, samples]: sums a row for each sample by the sample's target."""
+        size = self.source.size
+        return sparse.csr_array(
+            (np.ones(size), (self.target, np.arange(size))), shape=(self.nodes + 1, size)
+        )
+
+    def echoes(self, noise: Floats) -> Floats:
+        """Return Σ_{k ≥ 1} E[ε(t − k); sample t is i] for each i, given rows ε of mean 0.
+
+        It takes one Poisson equation over the nodes, and no matrix over pairs of samples.
+        """
+        hub, weighted = self.nodes, self.law[:, None] * noise
+        starts = np.flatnonzero(self.initial)
+        rows = np.concatenate([self.target, starts])
+        columns = np.concatenate([self.source, np.full(starts.size, hub)])
+        chances = np.concatenate([self.chance, self.initial[starts]])
+        inflows = sparse.csr_array((chances, (rows, columns)), shape=(hub + 1, hub + 1))
+        visits = np.bincount(self.source, self.law, hub)
+        others = np.delete(np.arange(hub + 1), np.argmax(visits))
+        carried = np.zeros((hub + 1, noise.shape[1]))
+        carried[others] = resolve(inflows[others][:, others], (self.arrivals @ weighted)[others])
+        # Any multiple of the stationary law solves the equation too; the true sum has mean 0.
+        carried = carried[:-1] - np.outer(visits, carried[:-1].sum(axis=0))
+        fresh = self.chance[:, None] * carried[self.source]
+        return (fresh + self.hold * weighted) / (1 - self.hold)
+
+    def covariance(self, noise: Floats, echoes: Floats) -> Floats:
+        """Return Γ = Σ_k E[ε(t) ε(t + k)ᵀ], over all k."""
+        half = noise.T @ (self.law[:, None] * noise / 2 + echoes)
+        return half + half.T
+
+
+def covariance_cost(samples: int, nodes: int, size: int) -> float:
+    solving = PRODUCT * nodes**3 + 10 * nodes**2 if nodes < DENSE_STATES else 500 * samples * size
+    return 800 * CALL + solving + samples * (100 + 30 * size + PRODUCT * size**2)
+
+
+def edge_stream(chain: Chain, independent: bool, hold: float) -> tuple[Stream, Ints]:
+    """Return the stream of a chain's edges, and which edges a run can draw."""
+    problem, law = chain.problem, chain.edge_law
+    edges = problem.edges
+    if independent:
+        kept = np.flatnonzero(law)
+        nowhere = np.zeros(kept.size, np.int64)
+        return Stream(nowhere, nowhere, law[kept], law[kept], np.ones(1), hold), kept
+    kept = np.flatnonzero((chain.chances > 0) & np.isin(edges.state, chain.reachable))
+    target = np.where(edges.terminal, problem.states, edges.next_state)
+    return Stream(edges.state, target, chain.chances, law, problem.initial, hold).only(kept), kept
+
+
+def pair_stream(chain: Chain) -> tuple[Stream, Ints, Ints]:
+    """Return SARSA's stationary stream, with each sample's edge and next action.
+
+    Its nodes are state-action pairs, since the action that an update looks ahead to is then taken.
+    """
+    problem, policy = chain.problem, chain.policy
+    edges, actions = problem.edges, problem.actions
+    edge, action = np.divmod(np.arange(edges.state.size * actions), actions)
+    following = edges.next_state[edge] * actions + action
+    choice = policy.ravel()[following]
+    law = chain.edge_law[edge] * choice
+    stream = Stream(
+        (edges.state * actions + edges.action)[edge],
+        np.where(edges.terminal[edge], policy.size, following),
+        edges.probability[edge] * choice,
+        law,
+        (problem.initial[:, None] * policy).ravel(),
+    )
+    kept = np.flatnonzero(law)
+    return stream.only(kept), edge[kept], action[kept]

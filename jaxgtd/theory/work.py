@@ -1,0 +1,19 @@
+"""A limit on a prediction's work. It counts operations, so every machine gives the same answer."""
+
+from jaxgtd.errors import Unavailable
+
+# Costs are in scalar operations. A blocked matrix product does many multiply-adds for the price
+# of one, and a call from Python has a price of its own.
+PRODUCT = 0.08
+CALL = 1_500
+
+
+class Budget:
+    def __init__(self, operations: float) -> None:
+        self.left = operations
+
+    def spend(self, operations: float, purpose: str) -> None:
+        """Take the operations, or raise `Unavailable` and take none."""
+        if operations > self.left:
+            raise Unavailable(f"{purpose} is too large for the work limit.")
+        self.left -= operations
