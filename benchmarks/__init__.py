@@ -1,0 +1,1 @@
+"""Measures jaxgtd against what a user would write without it. Run `python -m benchmarks --help`."""

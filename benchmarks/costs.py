@@ -1,0 +1,127 @@
+"""What a sweep costs beside its updates: threads, metrics, memory, saving and starting."""
+
+import multiprocessing
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import jaxgtd
+from benchmarks.machine import cores
+from benchmarks.report import Table
+from benchmarks.timing import fastest, seconds
+from benchmarks.workloads import GRID
+
+_STATUS = Path("/proc/self/status")
+_TINY_SWEEP = """\
+steps = 1000
+seeds = 16
+problem.name = "garnet"
+algorithm.name = "gtd2"
+step_size.scale = 0.1
+"""
+
+
+def _sweep(settings, updates, **changes):
+    """Return gtd2-grid with about this many updates, or far fewer in a quick run."""
+    if settings.quick:
+        return replace(GRID, seeds=64).sweep(int(updates / GRID.runs / 100), **changes)
+    return GRID.sweep(round(updates / GRID.runs), **changes)
+
+
+def _as_users_do(sweep):
+    """Return the sweep with the default metrics and checkpoints."""
+    return {key: value for key, value in sweep.items() if key not in ("metrics", "checkpoints")}
+
+
+def _compared(settings, calls, repeats=None):
+    """Time calls of `jaxgtd.run`, given as (sweep, options), once a short run has compiled each."""
+    functions = {}
+    for name, (sweep, options) in calls.items():
+        run = partial(jaxgtd.run, **{"device": settings.device, **options})
+        run({**sweep, "steps": 2, "checkpoints": [2]})
+        functions[name] = partial(run, sweep)
+    times = fastest(functions, repeats or settings.repeats)
+    first = next(iter(times.values()))
+    return [{"sweep": name, "seconds": t, "× the first": t / first} for name, t in times.items()]
+
+
+def threads(settings):
+    if cores() < 2:
+        return [Table("Two cores against one", [{"skipped": "there is only one core"}])]
+    calls = {
+        f"fused on {count} thread{'s' * (count > 1)}": (
+            _sweep(settings, 3e8),
+            {"engine": "fused", "device": "cpu", "threads": count},
+        )
+        for count in (2, 1)
+    }
+    return [Table("Two cores against one", _compared(settings, calls))]
+
+
+def metrics(settings):
+    bare = _sweep(settings, 1e9)
+    with tempfile.TemporaryDirectory() as folder:
+        calls = {
+            "the last weights only": (bare, {}),
+            "the default metrics at 60 checkpoints": (_as_users_do(bare), {}),
+            "the same, saved to a folder": (_as_users_do(bare), {"out": folder, "fresh": True}),
+        }
+        rows = _compared(settings, calls, min(settings.repeats, 2))
+    for before, row in pairwise(rows):
+        row["added (s)"] = row["seconds"] - before["seconds"]
+        row["added share (%)"] = 100 * row["added (s)"] / row["seconds"]
+    updates = bare["steps"] * bare["seeds"] * GRID.step_sizes
+    return [Table(f"Metrics and saving, in a sweep of {updates:.0e} updates", rows)]
+
+
+def scaling(settings):
+    sweep = _as_users_do(_sweep(settings, 4e7))
+    calls = {
+        f"{sweep['seeds']:,} seeds of {sweep['steps']:,} steps": (sweep, {}),
+        "ten times the steps": ({**sweep, "steps": 10 * sweep["steps"]}, {}),
+        "ten times the seeds": ({**sweep, "seeds": 10 * sweep["seeds"]}, {}),
+    }
+    return [Table("Ten times the work", _compared(settings, calls, 1))]
+
+
+def _peak(sweep, device):
+    with tempfile.TemporaryDirectory() as folder:
+        took = seconds(jaxgtd.run, sweep, folder, device=device)
+    # The peak that `getrusage` gives would include the parent's.
+    kibibytes = int(re.search(r"VmHWM:\s*(\d+)", _STATUS.read_text())[1])
+    return {"seconds": took, "peak memory (MB)": kibibytes * 1024 / 1e6}
+
+
+def memory(settings):
+    title = "Peak memory of a fresh process that saves its result"
+    if not _STATUS.exists():
+        return [Table(title, [{"skipped": "it needs Linux"}])]
+    sweeps = [_as_users_do(_sweep(settings, updates)) for updates in (1e7, 1e8, 1e9)]
+    sweeps.append(_as_users_do(replace(GRID, seeds=10**6 // GRID.step_sizes).sweep(1000)))
+    rows = []
+    for sweep in sweeps[:1] if settings.quick else sweeps:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            found = process.submit(_peak, sweep, settings.device).result()
+        rows.append({"runs": sweep["seeds"] * GRID.step_sizes, "steps": sweep["steps"], **found})
+    return [Table(title, rows)]
+
+
+def start(settings):
+    program = Path(sys.executable).with_name("jaxgtd")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "tiny.toml").write_text(_TINY_SWEEP)
+
+        def command(words):
+            subprocess.run([program, *words.split()], cwd=folder, check=True, capture_output=True)
+
+        tiny = f"run tiny.toml --out result --device {settings.device}"
+        times = fastest({"--help": partial(command, "--help")}, settings.repeats)
+        times[tiny] = seconds(command, tiny)
+    rows = [{"command": f"`jaxgtd {words}`", "seconds": took} for words, took in times.items()]
+    return [Table("The command line, with a tiny sweep of 16 seeds and 1,000 steps", rows)]

@@ -1,0 +1,110 @@
+"""Throughput: against the baselines, and against the numbers of runs and features."""
+
+import importlib
+import time
+from dataclasses import replace
+from functools import partial
+
+import jaxgtd
+from benchmarks.baselines import Skipped
+from benchmarks.report import Table
+from benchmarks.timing import FIRST_STEPS, fastest, seconds, steps_lasting, through_jaxgtd
+from benchmarks.workloads import GRID, WORKLOADS, disagreement
+
+# Among some 140 means, the worst is this many standard errors off once in 10,000 times by chance.
+MOST_STANDARD_ERRORS = 5
+_BASELINES = {
+    "plain JAX": "plain_jax",
+    "NumPy": "batched_numpy",
+    "Numba": "numba_loops",
+    "C": "c_intrinsics",
+}
+
+
+class Disagreement(Exception):
+    """Two contenders did not compute the same thing, so their speeds cannot be compared."""
+
+
+def _engine(name, workload, device):
+    return through_jaxgtd(workload, engine=name, device="cpu" if name == "fused" else device)
+
+
+def _contender(name, workload, device):
+    if name not in _BASELINES:
+        return _engine(name, workload, device)
+    return importlib.import_module(f"benchmarks.baselines.{_BASELINES[name]}").prepare(workload)
+
+
+def race(workload, names, settings):
+    """Return a row for each contender. All are checked against the first."""
+    rows, finals, reference = {}, {}, None
+    for name in names:
+        row = rows[name] = {"workload": workload.name, "contender": name}
+        began = time.perf_counter()
+        try:
+            contender = _contender(name, workload, settings.device)
+        except Skipped as reason:
+            row["million updates/s"] = f"skipped: {reason}"
+            continue
+        weights = contender.run(FIRST_STEPS)
+        cold, warm = time.perf_counter() - began, seconds(contender.run, FIRST_STEPS)
+        reference = weights if reference is None else reference
+        if not (apart := disagreement(weights, reference)) <= MOST_STANDARD_ERRORS:
+            raise Disagreement(
+                f"{workload.name}: {name} is {apart:.1f} standard errors from {names[0]}."
+            )
+        steps, _ = steps_lasting(contender, settings.seconds, FIRST_STEPS, warm)
+        finals[name] = partial(contender.run, steps)
+        row |= {"steps": steps, "compile (s)": max(cold - warm, 0.0), "standard errors": apart}
+    for name, took in fastest(finals, settings.repeats).items():
+        rows[name]["million updates/s"] = workload.runs * rows[name]["steps"] / took / 1e6
+    return rows
+
+
+def workloads(settings):
+    details, ratios = [], []
+    for workload in WORKLOADS:
+        workload = replace(workload, seeds=64) if settings.quick else workload
+        baselines = [name for name in _BASELINES if name != "C" or workload.name == GRID.name]
+        rows = race(workload, [*baselines, "xla", "fused"], settings)
+        details += rows.values()
+        speeds = {name: row["million updates/s"] for name, row in rows.items() if "steps" in row}
+        for engine in ("fused", "xla"):
+            versus = {
+                f"× {name}": speeds[engine] / speeds[name] if name in speeds else "skipped"
+                for name in baselines
+            }
+            ratios.append({"workload": workload.name, "engine": engine, **versus})
+    return [Table("Speed against each baseline", ratios), Table("Each contender", details)]
+
+
+def _point(workload, settings):
+    row = {}
+    for name in ("fused", "xla"):
+        contender = _engine(name, workload, settings.device)
+        cold, warm = (seconds(contender.run, 2) for _ in range(2))
+        steps, took = steps_lasting(contender, settings.seconds / 2 + warm, 2, warm)
+        # What a sweep costs before its first step is left out: a long one does not feel it.
+        row[name] = workload.runs * steps / (took - warm * (steps > 2)) / 1e6
+        row[f"{name} compiles (s)"] = max(cold - warm, 0.0)
+    pick = jaxgtd.run(workload.sweep(2), device=settings.device).attrs["engine"]
+    share = row[pick] / max(row["fused"], row["xla"])
+    return {**row, "auto picks": pick, "of the better (%)": 100 * share}
+
+
+def runs(settings):
+    counts = [512] if settings.quick else [10**power for power in range(6)]
+    rows = []
+    for count in counts:
+        step_sizes = 8 if settings.quick else 1
+        workload = replace(GRID, seeds=count // step_sizes, step_sizes=step_sizes)
+        rows.append({"runs": count, **_point(workload, settings)})
+    return [Table(f"GTD2 with {GRID.features} features: million updates a second", rows)]
+
+
+def features(settings):
+    sizes, seeds = ([16], 64) if settings.quick else ([2, 8, 32, 128, 512], 256)
+    workload = replace(GRID, seeds=seeds)
+    rows = [{"features": d, **_point(replace(workload, features=d), settings)} for d in sizes]
+    title = f"GTD2 with {seeds} seeds × {workload.step_sizes} step sizes: million updates a second"
+    return [Table(title, rows)]

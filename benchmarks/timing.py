@@ -1,0 +1,44 @@
+"""Wall-clock timing, with compilation kept apart."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jaxgtd
+
+# The first, short run: it compiles, and its answer is what contenders are compared on.
+FIRST_STEPS = 300
+
+
+class Contender(NamedTuple):
+    run: Callable  # from a count of steps to the final [step size, seed, d] estimates
+    compile: Callable = lambda steps: None  # for one that compiles anew for each count of steps
+
+
+def through_jaxgtd(workload, **options):
+    def run(steps):
+        weights = jaxgtd.run(workload.sweep(steps), **options).weights
+        return weights.isel(step=-1).transpose("scale", "seed", "feature").to_numpy()
+
+    return Contender(run)
+
+
+def seconds(function, *args, **options):
+    began = time.perf_counter()
+    function(*args, **options)
+    return time.perf_counter() - began
+
+
+def fastest(functions, repeats):
+    """Return each function's least time. They take turns, so that a slow spell falls on all."""
+    rounds = [{name: seconds(each) for name, each in functions.items()} for _ in range(repeats)]
+    return {name: min(times[name] for times in rounds) for name in functions}
+
+
+def steps_lasting(contender, target, steps, took):
+    """From a first try, find a count of steps that takes about `target` seconds, and its time."""
+    while took < 0.7 * target:
+        steps = int(steps * min(30, 1.1 * target / took))
+        contender.compile(steps)
+        took = seconds(contender.run, steps)
+    return steps, took
