@@ -1,6 +1,7 @@
 """Random words, and draws from discrete laws that use one word each."""
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -24,10 +25,14 @@ def threefry(key: Array, first: Array, second: Array) -> tuple[Array, Array]:
     return left, right
 
 
+# Tracing its hundred operations anew at each use would slow the start of every sweep.
+_traced_threefry = jax.jit(threefry)
+
+
 def random_words(key: Array, counter: Array, count: int) -> Array:
     """Return `count` words for a counter. Asking for more leaves the first ones as they are."""
     counter = counter.astype(jnp.uint32)
-    pairs = [threefry(key, counter, jnp.uint32(pair)) for pair in range((count + 1) // 2)]
+    pairs = [_traced_threefry(key, counter, np.uint32(pair)) for pair in range((count + 1) // 2)]
     return jnp.stack([word for pair in pairs for word in pair][:count])
 
 
@@ -84,7 +89,7 @@ def alias_rows(
             if masses[donor] < 1:
                 small.append(large.pop())
     # A slot left without a partner has its own outcome on both sides, whatever its threshold.
-    columns = [word_threshold(masses), outcomes, outcomes[partners]]
+    columns = [word_threshold(np.maximum(1 - np.array(masses), 0)), outcomes[partners], outcomes]
     return np.stack(columns, axis=1).astype(np.uint32)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgtd.kernels.averaging import Average, average_add, average_fold, average_init
-from jaxgtd.kernels.draws import random_words, threefry
+from jaxgtd.kernels.draws import random_words
 from jaxgtd.kernels.parameters import merge
 from jaxgtd.samplers.acting import act, acting_words, start_acting
 from jaxgtd.samplers.source import Source
@@ -137,7 +137,7 @@ def words_needed(source: Source, tables: Any) -> int:
 
 def _start_key(stream: Stream) -> Array:
     # No step has this counter, since steps fit in an int32.
-    return jnp.stack(threefry(stream.key, jnp.uint32(2**32 - 1), jnp.uint32(0)))
+    return random_words(stream.key, jnp.uint32(2**32 - 1), 2)
 
 
 def _tallied(tally: Tally, reward: Any, ended: Array) -> Tally:
