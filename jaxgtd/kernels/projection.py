@@ -17,6 +17,11 @@ def _squared_norm(leaves: list[Array]) -> Array:
     return functools.reduce(jnp.add, [jnp.sum(leaf * leaf) for leaf in leaves])
 
 
+def _unchanged(leaves: list[Array], radius: Array) -> list[Array]:
+    # Named, so that calls outside `jit` find the branch already compiled.
+    return leaves
+
+
 def _shrink(leaves: list[Array], radius: Array) -> list[Array]:
     """Project without squaring anything large or small. NaN stays NaN, and infinity becomes it."""
     peaks = [jnp.max(jnp.abs(leaf), initial=0) for leaf in leaves]
@@ -49,5 +54,5 @@ def project_l2(x: Tree, radius: Scalar) -> Tree:
     bound = jnp.asarray(radius, dtype)
     # A branch, so that an engine can skip the work when no run is near the edge.
     well_inside = _squared_norm([leaf.astype(dtype) for leaf in leaves]) < bound * bound
-    projected = lax.cond(well_inside, lambda same, _: same, _shrink, leaves, bound)
+    projected = lax.cond(well_inside, _unchanged, _shrink, leaves, bound)
     return jax.tree.unflatten(structure, projected)

@@ -160,9 +160,9 @@ def _moves(
         )
     live = np.ones(layout.states, bool)
     if terminal is not None:
-        if np.asarray(terminal, object).size and isinstance(np.ravel(terminal)[0], np.bool_):
-            raise InputError("terminal must list the terminal states by number, not be a mask.")
         listed_states = np.atleast_1d(arrays.numeric("terminal", terminal))
+        if np.asarray(terminal).dtype == bool:
+            raise InputError("terminal must list the terminal states by number, not be a mask.")
         if listed_states.ndim != 1 or np.unique(listed_states).size < listed_states.size:
             raise InputError("terminal must list each terminal state once, by number.")
         live[arrays.indices("terminal", listed_states, layout.states)] = False

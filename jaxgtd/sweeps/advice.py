@@ -1,15 +1,20 @@
 """What a user should know about a sweep before it runs."""
 
+from typing import Any
+
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgtd.errors import Unavailable
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.plan import Plan
+from jaxgtd.theory.solution import squared_norms
 
 _PARTS = ("problem", "algorithm")
-# An update smaller than this, beside weights near 1, keeps under 3 of float32's 24 bits.
-_FINEST_STEP = 2.0**-21
+# Beside float64 runs on the same samples, averaged errors drifted by more than 5% once an update
+# was under about 2⁻¹⁸ of the weights: gradient learners move θ by far less than that typical size.
+_FINEST_UPDATE = 2.0**-16
 _LONG_RUN = 1_000_000
 
 
@@ -23,6 +28,9 @@ def _limit_notes(plan: Plan, cell: Cell) -> None:
     if len(limits.solutions) > 1:
         text = f"each run is measured against the nearest of {len(limits.solutions)} fixed points."
         plan.note(cell, text, _PARTS)
+    if limits.theory is not None and limits.theory.crowded:
+        text = "there are probably more fixed points than were found, so errors may be overstated."
+        plan.note(cell, text, _PARTS)
     if limits.roots and not limits.roots[0].stable and not hasattr(cell.learner, "auxiliary"):
         plan.note(cell, "no stable fixed point was found, so the error need not fall.", _PARTS)
     if isinstance(cell.problem, SaddleProblem) or (radius := cell.algorithm.radius) is None:
@@ -33,15 +41,37 @@ def _limit_notes(plan: Plan, cell: Cell) -> None:
         plan.note(cell, f"{text}, so the error cannot vanish.", _PARTS)
 
 
+def _relative_update(plan: Plan, cell: Cell) -> float:
+    """Return the size of δφ at the fixed point, over the fixed point's; ½ where unknown."""
+    limits: Any = plan.optional(plan.exact.limits, cell)
+    if limits is None or isinstance(cell.problem, SaddleProblem):
+        return 0.5
+
+    def compute() -> float:
+        solution, problem = limits.solutions[0], limits.chain.problem
+        edges, values = problem.edges, solution.features @ solution.fixed_point
+        here, ahead = edges.state, values
+        if limits.roots:
+            here = edges.state * problem.actions + edges.action
+            ahead = (limits.roots[0].judged * values.reshape(problem.states, -1)).sum(axis=1)
+        errors = edges.reward + problem.edge_discounts * ahead[edges.next_state] - values[here]
+        update = limits.chain.edge_law @ (errors**2 * squared_norms(solution.features)[here])
+        size = squared_norms(solution.fixed_point)
+        return float(np.sqrt(update / size)) if size else np.inf
+
+    return plan.exact.once(("update", limits), compute)
+
+
 def _rounding_note(plan: Plan, cell: Cell) -> None:
     if cell.dtype != "float32" or cell.steps < _LONG_RUN or not cell.algorithm.has_step_size:
         return
-    if float(cell.step_size(np.int32(cell.steps - 1))) < _FINEST_STEP:  # type: ignore[arg-type]
-        plan.note(
-            cell,
-            "the last steps are so small that float32's rounding takes over, which looks like a "
-            'plateau. Set dtype = "float64".',
-        )
+    rule = cell.step_size
+    last = rule.scale * (cell.steps + rule.offset) ** -rule.power
+    if rule.schedule is not None:
+        last *= float(rule.schedule(jnp.int32(cell.steps - 1)))
+    if 0 < last * max(_relative_update(plan, cell), 1e-30) < _FINEST_UPDATE:
+        text = "the last updates are so small that float32's rounding may take over"
+        plan.note(cell, f'{text}, which looks like a plateau. Set dtype = "float64".')
 
 
 def advise(plan: Plan) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import importlib
 import inspect
+import math
 import sys
 import threading
 import types
@@ -79,7 +80,7 @@ def parameters(factory: Any) -> dict[str, inspect.Parameter]:
 def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
     """Check a value against a plain annotation, so that users' classes need no checks."""
     kind = getattr(parameter.annotation, "__name__", parameter.annotation)
-    if kind == "float" and value not in (float("inf"), float("-inf")):
+    if kind == "float" and not (isinstance(value, float) and math.isinf(value)):
         return number(name, value)
     if kind == "int":
         return count(name, value, least=-(2**63), most=2**63)

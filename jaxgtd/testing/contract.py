@@ -1,0 +1,96 @@
+"""The contract that every learner keeps."""
+
+import inspect
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgtd.errors import SweepWarning
+from jaxgtd.kernels.parameters import merge, split
+from jaxgtd.samplers import make_sampler
+from jaxgtd.sweeps.problem_section import load_problem
+from jaxgtd.sweeps.running import run
+
+_STEPS, _RUNS, _FEATURES = 12, 3, 4
+_STEP_SIZES = (0.02, 0.05, 0.1)
+_GARNET = {"name": "garnet", "states": 6, "actions": 2, "successors": 3, "features": _FEATURES}
+_SADDLE = {"name": "wang", "states": 6, "size": _FEATURES // 2}
+
+
+@contextmanager
+def _clause(learner: Any, promise: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"{type(learner).__name__} must {promise}: {error}") from error
+
+
+def _shapes(state: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", state)
+
+
+def _agree(found: Any, wanted: Any) -> None:
+    assert np.isfinite(wanted).all(), "the estimate is not finite"
+    np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-3 * np.abs(wanted).max())
+
+
+def _check_steps(learner: Any, problem: dict[str, Any]) -> None:
+    sampler = make_sampler(load_problem(problem))
+    keys = jax.random.split(jax.random.key(0), (_RUNS, _STEPS + 1))
+    samples = jax.jit(jax.vmap(lambda k: jax.lax.scan(sampler.step, sampler.init(k[0]), k[1:])[1]))(
+        keys
+    )
+    samples, start = jax.device_get(samples), jnp.linspace(-0.5, 0.5, _FEATURES)
+    sizes, looped = np.array(_STEP_SIZES, np.float32), []
+    with _clause(learner, "keep the structure, shapes and types of its state"):
+        for index, size in enumerate(sizes):
+            state = learner.init(start)
+            before = _shapes(state)
+            for t in range(_STEPS):
+                sample = jax.tree.map(lambda leaf, at=(index, t): jnp.asarray(leaf[at]), samples)
+                state = learner.update(state, sample, jnp.asarray(size))
+                assert _shapes(state) == before, f"{before} became {_shapes(state)}"
+            looped.append(learner.estimate(state))
+    with _clause(learner, "estimate one weight for each feature"):
+        assert jnp.shape(looped[0]) == start.shape, f"it gave shape {jnp.shape(looped[0])}"
+    traces = 0
+
+    def whole_run(numbers: Any, size: Any, samples: Any) -> Any:
+        nonlocal traces
+        traces += 1
+        traced = merge(structure, numbers)
+        state, _ = jax.lax.scan(
+            lambda s, x: (traced.update(s, x, size), None), traced.init(start), samples
+        )
+        return traced.estimate(state)
+
+    numbers, structure = split(learner)
+    batched = jax.jit(jax.vmap(whole_run, (None, 0, 0)))
+    with _clause(learner, "run under jit and vmap, with its float settings traced"):
+        together = batched(numbers, sizes, samples)
+    with _clause(learner, "be pure, and so give the same under jit and vmap as in a loop"):
+        _agree(together, np.stack(looped))
+    with _clause(learner, "need one trace for all values of its numbers"):
+        batched([number * 0.5 for number in numbers], sizes / 2, samples)
+        assert traces == 1, f"it was traced {traces} times"
+
+
+def check_contract(learner: Any, engines: Sequence[str]) -> None:
+    learner = learner() if inspect.isclass(learner) else learner
+    problem = _SADDLE if getattr(learner, "solves_saddles", False) else _GARNET
+    with jax.enable_x64(False):
+        _check_steps(learner, problem)
+    sweep = {"steps": _STEPS, "seeds": _RUNS, "checkpoints": 2, "metrics": ["weights"]}
+    sweep |= {"problem": problem, "algorithm": learner, "step_size": _STEP_SIZES[1]}
+    results = []
+    for engine in engines:
+        with _clause(learner, f"run on the {engine} engine"), warnings.catch_warnings():
+            warnings.simplefilter("ignore", SweepWarning)
+            results.append(run(sweep, engine=engine, device="cpu").weights.values)
+        with _clause(learner, "give the same on each engine"):
+            _agree(results[-1], results[0])
