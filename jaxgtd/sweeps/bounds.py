@@ -37,10 +37,10 @@ def _request(given: Any, default: bool) -> tuple[list[str] | None, float]:
     return list(dict.fromkeys(choice("a bound", name, BOUNDS) for name in given)), delta
 
 
-def _evaluate(plan: Plan, names: list[str] | None, delta: float) -> Found:
+def _evaluate(plan: Plan, names: list[str], delta: float, required: bool) -> Found:
     found: Found = {}
     refusals: dict[str, list[str]] = {}
-    for name in BOUNDS if names is None else names:
+    for name in names:
         cells, reasons = {}, {}
         for cell in plan.cells:
             steps = np.array(plan.checkpoints(cell), float)
@@ -49,7 +49,7 @@ def _evaluate(plan: Plan, names: list[str] | None, delta: float) -> Found:
             except Unavailable as reason:
                 reasons[cell] = str(reason)
         if not cells:
-            if names is not None:
+            if required:
                 raise InputError(f"the bound {name} does not apply: {reasons[plan.cells[0]]}")
             refusals.setdefault(reasons[plan.cells[0]], []).append(name)
             continue
@@ -95,18 +95,23 @@ def _variables(plan: Plan, found: Found, delta: float) -> dict[str, Any]:
 def bound_variables(plan: Plan) -> dict[str, Any]:
     """Return the bounds that a sweep asks for, as variables of its result."""
     names, delta = _request(plan.description.bounds, default=False)
-    found = _evaluate(plan, names, delta)
-    for name in found:
-        if (metric := BOUNDS[name].metric) not in plan.metrics:
-            plan.note(None, f"the bound {name} is drawn only over {metric}: add that to metrics.")
-    return _variables(plan, found, delta)
+    if names is not None:
+        for name in names:
+            if (metric := BOUNDS[name].metric) not in plan.metrics:
+                plan.note(None, f"the bound {name} is drawn only over {metric}: add it to metrics.")
+        return _variables(plan, _evaluate(plan, names, delta, required=True), delta)
+    if not (names := [name for name in BOUNDS if BOUNDS[name].metric in plan.metrics]):
+        bounded = ", ".join(dict.fromkeys(bound.metric for bound in BOUNDS.values()))
+        raise InputError(f"no bound applies to these metrics. Add one of: {bounded}.")
+    return _variables(plan, _evaluate(plan, names, delta, required=False), delta)
 
 
 def bounds_of(plan: Plan) -> xr.Dataset:
     """Return what `bounds` does, for a sweep that is already planned."""
     with located(plan.description.origin):
         names, delta = _request(plan.description.bounds, default=True)
-        found = _evaluate(plan, names, delta)
+        wanted = list(BOUNDS) if names is None else names
+        found = _evaluate(plan, wanted, delta, required=names is not None)
     variables = _variables(plan, found, delta)
     for name, cells in found.items():
         numbers = {

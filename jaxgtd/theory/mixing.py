@@ -1,6 +1,8 @@
 """How fast a stream of samples forgets its past."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -46,29 +48,55 @@ class Mixing:
         """
         tolerance = number("tolerance", tolerance, least=1e-12)
         if self.independent:
-            law = self.chain.stationary if self.samples_are_states else self.chain.edge_law
-            furthest = 2 * (1 - law[law > 0].min())
+            furthest = self._furthest
             if self.hold == 0 or furthest <= tolerance:
                 return 1.0
             return float(math.ceil(math.log(tolerance / furthest) / math.log(self.hold) - 1e-12))
         if self.period > 1:
             return math.inf
         # The distance never grows, so double the lag until it is small and then bisect.
-        spans = self._spans
         level = 0
-        while self._distance(*spans[level]) > tolerance:
+        while self._distance(*self._span(level)) > tolerance:
             level += 1
             if level > _DOUBLINGS:
                 return math.inf
-            if level == len(spans):
-                spans.append(self._joined(spans[-1], spans[-1]))
         if level == 0:
             return 1.0
-        longest = spans[level - 1]
-        for span in reversed(spans[: level - 1]):
+        longest = self._span(level - 1)
+        for span in reversed(self._spans[: level - 1]):
             if self._distance(*(longer := self._joined(longest, span))) > tolerance:
                 longest = longer
         return float(longest[0] + 1)
+
+    def distances(self) -> Iterator[tuple[int, float]]:
+        """Yield without end each lag Δ, with the least η for which τ(η) ≤ Δ.
+
+        The lags are 1, 2, ..., 32, and from there each is at most a sixteenth more than the last.
+        """
+        known, reached = self._ladder
+        for rung in itertools.count():
+            if rung == len(known):
+                lag = known[-1][0] if known else 0
+                level = max(0, lag.bit_length() - 5)
+                lag += 2**level
+                if self.independent:
+                    known.append((lag, self._furthest * self.hold**lag))
+                else:
+                    span = self._span(level)
+                    reached[:] = [self._joined(reached[0], span) if reached else span]
+                    known.append((lag, self._distance(*reached[0])))
+            yield known[rung]
+
+    @cached_property
+    def _ladder(self) -> tuple[list[tuple[int, float]], list[tuple[int, Floats]]]:
+        """The distances found so far, and the span of the last: many cells share one chain."""
+        return [], []
+
+    @cached_property
+    def _furthest(self) -> float:
+        """The greatest distance of a known sample from the stationary law."""
+        law = self.chain.stationary if self.samples_are_states else self.chain.edge_law
+        return float(2 * (1 - law[law > 0].min()))
 
     @cached_property
     def _matrix(self) -> Floats:
@@ -78,6 +106,11 @@ class Mixing:
     def _spans(self) -> list[tuple[int, Floats]]:
         """(Δ, G) for Δ = 1, 2, 4, ..., where G = Σₖ P(k of Δ samples are fresh) Pᵏ⁻¹ over k ≥ 1."""
         return [(1, (1 - self.hold) * np.eye(len(self._matrix)))]
+
+    def _span(self, level: int) -> tuple[int, Floats]:
+        while level >= len(self._spans):
+            self._spans.append(self._joined(self._spans[-1], self._spans[-1]))
+        return self._spans[level]
 
     def _joined(self, first: tuple[int, Floats], second: tuple[int, Floats]) -> tuple[int, Floats]:
         (m, before), (n, after) = first, second

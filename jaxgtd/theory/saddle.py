@@ -21,6 +21,25 @@ def project(point: Floats, domain: Domain) -> Floats:
     return np.clip(point, domain.low, domain.high) if isinstance(domain, Box) else point
 
 
+def probe_points(size: int) -> Floats:
+    """Return the origin, the unit vectors, and then eight points near and far."""
+    probes = np.random.RandomState(0).standard_normal((8, size)) * np.logspace(-1, 3, 8)[:, None]
+    return np.vstack([np.zeros(size), np.eye(size), probes])
+
+
+def quadratic_parts(gradients: Floats) -> tuple[Floats, Floats] | None:
+    """Return the slope at 0 and the Hessian, from gradients [..., point, size] at `probe_points`.
+
+    A function is taken as quadratic if its gradient is affine at all of them. Otherwise None.
+    """
+    size = gradients.shape[-1]
+    origin, units, probes = np.split(gradients, [1, size + 1], axis=-2)
+    expected = origin + probe_points(size)[size + 1 :] @ (units - origin)
+    allowed = 1e-8 * (1 + np.abs(expected).max(axis=-1, keepdims=True))
+    quadratic = (np.abs(probes - expected) <= allowed).all()
+    return (origin[..., 0, :], units - origin) if quadratic else None
+
+
 class SaddleSolution:
     """E L(z) = constant + slopeᵀz + ½ zᵀ hessian z, with z = (x, y)."""
 
@@ -34,25 +53,19 @@ class SaddleSolution:
             each = jax.vmap(problem.objective, (None, None, 0))(z[:cut], z[cut:], problem.samples)
             return jnp.sum(stationary * each)
 
-        # A function is taken as quadratic if its gradient is affine at points near and far.
-        probes = (
-            np.random.RandomState(0).standard_normal((8, size)) * np.logspace(-1, 3, 8)[:, None]
-        )
-        points = np.vstack([np.zeros(size), np.eye(size), probes])
         with jax.enable_x64(True):
-            gradients = np.asarray(jax.jit(lambda z: jax.lax.map(jax.grad(mean), z))(points))
-        self.slope, self.hessian = gradients[0], gradients[1 : size + 1] - gradients[0]
-        expected = self.slope + probes @ self.hessian
-        misfit = np.abs(gradients[size + 1 :] - expected).max(axis=1)
-        if not (misfit <= 1e-8 * (1 + np.abs(expected).max(axis=1))).all():
+            gradients = jax.jit(lambda z: jax.lax.map(jax.grad(mean), z))(probe_points(size))
+            parts = quadratic_parts(np.asarray(gradients))
+        if parts is None:
             raise Unavailable("the objective is not quadratic, so its saddle point is not known.")
+        self.slope, self.hessian = parts
         bends = self.hessian[self._x, self._x], -self.hessian[self._y, self._y]
         for bend, word in zip(bends, ("convex in x", "concave in y"), strict=True):
             if np.linalg.eigvalsh(bend)[0] < -1e-9 * np.abs(self.hessian).max():
                 raise InputError(f"the mean objective is not {word}.")
         self._over_x, self._over_y = map(Concave, bends)
 
-    def _projected(self, z: Floats) -> Floats:
+    def projected(self, z: Floats) -> Floats:
         parts = (
             project(z[self._x], self.problem.x_domain),
             project(z[self._y], self.problem.y_domain),
@@ -62,7 +75,7 @@ class SaddleSolution:
     @cached_property
     def interior(self) -> bool:
         """Whether the unconstrained saddle point lies in the domains."""
-        return bool(np.array_equal(self._projected(self._free_point), self._free_point))
+        return bool(np.array_equal(self.projected(self._free_point), self._free_point))
 
     @cached_property
     def _free_point(self) -> Floats:
@@ -75,13 +88,13 @@ class SaddleSolution:
     @cached_property
     def fixed_point(self) -> Floats:
         """The saddle point within the domains, by extragradient steps (Korpelevich, 1976)."""
-        z = self._projected(self._free_point)
+        z = self.projected(self._free_point)
         rate = self.signs / (2 * np.linalg.norm(self.hessian, 2))
         for _ in range(_EXTRAGRADIENT_STEPS):
-            ahead = self._projected(z + rate * (self.slope + self.hessian @ z))
+            ahead = self.projected(z + rate * (self.slope + self.hessian @ z))
             if np.linalg.norm(ahead - z) <= 1e-14 * (1 + np.linalg.norm(z)):
                 return z
-            z = self._projected(z + rate * (self.slope + self.hessian @ ahead))
+            z = self.projected(z + rate * (self.slope + self.hessian @ ahead))
         raise Unavailable("the search for the saddle point within the domains did not converge.")
 
     def squared_error(self, weights: Floats) -> Floats:
