@@ -1,0 +1,61 @@
+"""The panels that the SARSA study's figures share."""
+
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxgtd import analysis
+from jaxgtd.analysis.styles import COLOURS, mark_log
+from jaxgtd.studies.sarsa.judging import cells
+
+ERROR = "mean of ‖θ − θ*‖²"
+PREDICTED: dict[str, Any] = {"color": "black", "linestyle": ":", "linewidth": 1.1}
+BOUND: dict[str, Any] = {"linestyle": "-.", "linewidth": 0.9}
+
+
+def panels(count: int) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(1.2 + 3.9 * count, 3.8), layout="constrained")
+    return figure, [figure.add_subplot(1, count, place + 1) for place in range(count)]
+
+
+def frame(ax: Axes, title: str, x: str, y: str, log: str = "xy", legend: str = "best") -> None:
+    """Label a finished panel. `log` names its logarithmic axes."""
+    for name, axis, set_scale in (("x", ax.xaxis, ax.set_xscale), ("y", ax.yaxis, ax.set_yscale)):
+        if name in log:
+            set_scale("log")
+            mark_log(axis)
+    ax.set(xlabel=x, ylabel=y)
+    ax.set_title(title, size=10)
+    ax.grid(color="0.9", linewidth=0.6)
+    ax.set_axisbelow(True)
+    ax.spines[["top", "right"]].set_visible(False)
+    named = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
+    if named:
+        ax.legend(named.values(), named, fontsize=8, loc=legend, framealpha=0.7, edgecolor="none")  # type: ignore[call-overload]
+
+
+def band(ax: Axes, x: Any, numbers: Any, colour: str, label: str, **style: Any) -> None:
+    """Draw values, with the two ends of their interval as a band."""
+    value, low, high = numbers
+    ax.plot(x, value, color=colour, label=label, **style)
+    ax.fill_between(x, low, high, color=colour, alpha=0.2, linewidth=0)
+
+
+def curves(ax: Axes, errors: xr.DataArray, **style: Any) -> None:
+    """Draw each cell's mean against the step."""
+    for colour, (label, cell) in zip(COLOURS, cells(errors), strict=False):
+        mean = analysis.mean_curve(cell)
+        numbers = [mean[name].values for name in ("mean", "low", "high")]
+        band(ax, mean["step"], numbers, colour, label.removeprefix("case=") or "runs", **style)
+
+
+def overlay(ax: Axes, values: xr.DataArray, label: str, first: float = 0, **style: Any) -> None:
+    """Draw a known curve for each cell, from step `first` on, in the cell's colour by default."""
+    values = values.isel(step=values["step"] >= first).transpose(..., "step")
+    for colour, row in zip(
+        COLOURS, np.reshape(values.values, (-1, values.sizes["step"])), strict=False
+    ):
+        ax.plot(values["step"], row, label=label, **{"color": colour, **style})
