@@ -35,19 +35,21 @@ class Forecast:
             places.setdefault(plan.layout.place(cell), []).append(cell)
         self.outlooks = {at: Outlook(cells, len(plan.steps)) for at, cells in places.items()}
         self._models: dict[Hashable, Model] = {}
+        alike: dict[Model, list[Outlook]] = {}
         for outlook in self.outlooks.values():
             try:
-                self._linearise(outlook)
+                alike.setdefault(self._linearise(outlook), []).append(outlook)
             except Unavailable as reason:
                 outlook.refuse(reason)
-        # Stability gets at most half of the work, and the largest steps are tested first.
+        # Stability gets at most half of the work, and a model's largest steps are tested first.
         self.budget.left -= (reserve := self.budget.left / 2)
-        for outlook in sorted(self.outlooks.values(), key=lambda each: -each.steps.scale):
-            outlook.check_mean()
-            outlook.check_mean_square()
+        for model, outlooks in alike.items():
+            for outlook in sorted(outlooks, key=lambda each: -each.steps.scale):
+                outlook.check_stability()
+            model.release()
         self.budget.left += reserve
 
-    def _linearise(self, outlook: Outlook) -> None:
+    def _linearise(self, outlook: Outlook) -> Model:
         cell = outlook.cell
         premises.check_kind(cell)
         ratio, limits = premises.step_ratio(outlook.cells), self.plan.exact.limits(cell)
@@ -66,12 +68,13 @@ class Forecast:
         if model.contraction >= 0:
             limit = model.limit if isinstance(model, LinearModel) else limits.roots[0].weights
             outlook.room = premises.room(cell, limits, limit)
+        return model
 
     def note_cautions(self) -> None:
         """Record each caution. Many of a kind become one, with a scale that does for them all."""
         kinds: dict[tuple[str, str], list[tuple[Cell, Caution]]] = {}
         for outlook in self.outlooks.values():
-            if (caution := outlook.caution) is not None:
+            for caution in outlook.cautions:
                 kinds.setdefault((caution.fault, caution.side), []).append((outlook.cell, caution))
         for (_, side), found in kinds.items():
             cautions = [caution for _, caution in found]
@@ -137,7 +140,7 @@ class Forecast:
         steps = np.array([step or np.nan for step in self.plan.steps], float)
         values = np.full((*self.plan.layout.shape, steps.size), np.nan)
         for place, outlook in self.outlooks.items():
-            terms = (outlook.exponent, outlook.constant), outlook.other_term
+            terms = (outlook.exponent, outlook.constant), outlook.lesser
             values[place] = sum(constant * steps**exponent for exponent, constant in terms)
         return (*self.plan.layout.dims, "step"), np.where(steps > 0, values, np.nan)
 

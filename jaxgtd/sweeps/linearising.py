@@ -13,7 +13,7 @@ from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.exact import Limits
 from jaxgtd.theory.asymptotes import Linearisation
-from jaxgtd.theory.moments import Process, essential
+from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, Process, essential
 from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
 from jaxgtd.theory.streams import Stream, covariance_cost, edge_stream, pair_stream
 from jaxgtd.theory.work import CALL, PRODUCT, Budget
@@ -39,6 +39,7 @@ class Model(Linearisation):
 
     # How far the limit of the mean update is from θ*, squared: 0 for every built-in learner.
     miss = 0.0
+    extragradient = False
 
     def __init__(
         self, matrix: Floats, inputs: Floats, solution: Solution, noisy: bool, budget: Budget
@@ -52,6 +53,9 @@ class Model(Linearisation):
         """Whether samples move θ along the set of solutions, so that its limit is random."""
         free, moments = self.solution.free_directions, self.solution.C
         return bool(np.trace(free @ moments @ free.T) > RANK_TOLERANCE**0.5 * np.trace(moments))
+
+    def release(self) -> None:
+        """Let go of the large arrays that a test of stability made."""
 
     def _covariance(self) -> Floats:
         raise NotImplementedError
@@ -165,7 +169,8 @@ class LinearModel(Model):
         """The stream of distinct samples, with each one's Â and b̂."""
         problem, count = self.problem, self.problem.edges.state.size
         size = self.cell.features * (1 if isinstance(self.learner, TD) else 2)
-        cost = 600 * CALL + count * (25 * CALL + 40 * size**2 + 15 * PRODUCT * size**3)
+        # The matrices are kept, so their price is high enough to bound the memory too.
+        cost = 600 * CALL + count * (40 * CALL + 500 * size**2 + 15 * PRODUCT * size**3)
         _spend(self.budget, cost, count * size**2, "a matrix for each sample")
         edges, (stream, kept) = problem.edges, self._edges
         columns = edges.state, edges.next_state, edges.reward, problem.edge_ratios
@@ -252,10 +257,15 @@ class LinearModel(Model):
         return self._process(stream, matrices, offsets - matrices @ centre, centre)
 
     @cached_property
-    def stationary_process(self) -> Process:
-        if self._samples[0].law.all() and not self.miss:
-            return self.process
-        return self._process(*self._recurring, self.limit)
+    def stationary_step(self) -> ByPlace:
+        """The step of the moments, once transient states are left behind."""
+        places = 1 if self.cell.sampling.independent else self.chain.recurrent.size
+        if places * self.measured**2 > 2 * MOST_MOMENTS:
+            raise Unavailable("there are too many moments.")
+        return ByPlace(self._process(*self._recurring, self.limit))
+
+    def release(self) -> None:
+        vars(self).pop("stationary_step", None)
 
     @cached_property
     def _growth(self) -> tuple[float, float, float]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,11 @@ from jaxgtd.theory.asymptotes import Asymptote, asymptote, noiseless
 from jaxgtd.theory.curves import Schedule
 from jaxgtd.theory.floors import Settled, settle, stable_step
 
+_FIRST_ORDER = "the constant holds to first order in the step size."
+_SCATTERED = (
+    "the projection is active at the limit: the step scatters the weights to the ball's edge."
+)
+
 
 class Caution(NamedTuple):
     """A fault in a cell's steps, with the scale that would mend it, if one would."""
@@ -25,15 +31,35 @@ class Caution(NamedTuple):
     def __str__(self) -> str:
         if not self.side:
             return f"{self.fault}."
-        # Rounded towards safety, so that the scale as printed does do.
+        # Rounded towards safety, so that the scale as printed is enough.
         unit = 10.0 ** (math.floor(math.log10(self.scale)) - 2)
         shown = (math.ceil if self.side == "above" else math.floor)(self.scale / unit) * unit
-        return f"{self.fault}. A scale {self.side} {shown:.3g} would do."
+        return f"{self.fault}. A scale {self.side} {shown:.3g} would mend that."
 
 
 def schedule_of(cell: Cell) -> Schedule:
     step = cell.step_size
     return Schedule(step.scale, step.power, step.offset)
+
+
+def _step_limits(model: Model) -> tuple[float, float]:
+    """Return a step below which the mean update is stable, and one above which it is not."""
+    rates = model.rates
+    if model.extragradient:
+        return 1 / float(np.abs(rates).max()), 2 / float(np.abs(rates).max())
+    limit = float((2 * rates.real / np.abs(rates) ** 2).min())
+    return limit, limit
+
+
+def _overshoots(model: Model, schedule: Schedule, unsafe: float) -> bool:
+    """Whether the steps above `unsafe` stretch the mean's distance over a thousandfold."""
+    if schedule.at(0) <= unsafe:
+        return False
+    with np.errstate(all="ignore"):
+        sizes = schedule.scale / (np.arange(200) + schedule.offset) ** schedule.power
+        moves = np.outer(sizes[sizes > unsafe], model.rates)
+        stretch = np.abs(1 - moves + model.extragradient * moves**2).prod(axis=0)
+    return not stretch.max() <= 1e3
 
 
 class Outlook:
@@ -43,10 +69,10 @@ class Outlook:
         self.cells, self.cell, self.steps = cells, cells[-1], steps_of(cells)
         self.model: Model | None = None  # None once nothing is to be predicted
         self.room = math.inf  # between the limit and the edge of the ball
-        self.caution: Caution | None = None
+        self.cautions: list[Caution] = []
         self.settled: Settled | None = None
         self.exponent = self.constant = math.nan
-        self.other_term = (0.0, 0.0)  # a lesser (exponent, constant) that the asymptote includes
+        self.lesser = Asymptote().lesser
         self.errors = np.full(checkpoints, np.nan)
         self.reasons: list[str] = []
 
@@ -58,62 +84,52 @@ class Outlook:
     def refuse(self, reason: object) -> None:
         self.model, self.reasons = None, [str(reason)]
 
-    def _unstable(self, fault: str, step: float = math.nan) -> None:
-        """`step` is one at which the run's last update would be stable."""
-        ending = "diverges" if self.cell.algorithm.radius is None else "cannot converge"
-        fault = f"{fault}, so {type(self.cell.learner).__name__} {ending}"
-        last = schedule_of(self.cell).at(self.cell.steps - 1)
-        known = 0 < step < last < math.inf
-        self.caution = Caution(fault, "below" * known, self.steps.scale * step / last)
-        self.refuse(self.caution)
+    def _caution(self, fault: str, share: float) -> Caution:
+        """Record a fault that would go if the steps were `share` times as large."""
+        known = 0 < share * self.steps.scale < math.inf
+        side = "above" if share >= 1 else "below"
+        self.cautions.append(Caution(fault, side * known, self.steps.scale * share))
+        return self.cautions[-1]
 
-    def check_mean(self) -> None:
-        """Find the faults that the eigenvalues of the mean update show."""
+    def _diverges(self, fault: str, share: float = math.nan) -> None:
+        ending = "diverges" if self.cell.algorithm.radius is None else "cannot converge"
+        self.refuse(
+            self._caution(f"{fault}, so {type(self.cell.learner).__name__} {ending}", share)
+        )
+
+    def check_stability(self) -> None:
         model, steps = self.model, self.steps
         if model is None:
             return
         if model.contraction < 0:
-            return self._unstable("the mean update is unstable at every step size")
+            return self._diverges("the mean update is unstable at every step size")
         if model.contraction == 0:
             return self.refuse("the mean update does not contract in every direction that counts.")
-        largest = float((2 * model.rates.real / np.abs(model.rates) ** 2).min())
-        if getattr(model, "extragradient", False):
-            # The midpoint damps rotation, so only a step past 1/|λ| is sure to overshoot.
-            largest = max(largest, 1 / float(np.abs(model.rates).max()))
-        if schedule_of(self.cell).at(self.cell.steps - 1) > largest:
-            if not steps.decay:
-                largest = self._stable_step(largest)
-            return self._unstable(
-                "the steps are so large that the mean update is unstable", largest
-            )
-        if steps.decay > 1 or (steps.decay == 1 and steps.horizon_power):
-            self.caution = Caution(
-                "the steps have a bounded sum, so the error stops falling. Lower their power"
-            )
-        elif steps.decay == 1 and 2 * steps.scale * model.contraction <= 1 + 1e-9:
+        if isinstance(model, LinearModel) and not steps.decay and not model.wanders:
+            # Where it can be afforded this test is exact, and the one of the mean is not needed.
+            with suppress(Unavailable):
+                return self._check_mean_square(model)
+        schedule, (safe, unsafe) = schedule_of(self.cell), _step_limits(model)
+        if schedule.at(self.cell.steps - 1) > unsafe:
+            return self._diverges("the step is unstable in the mean", safe / schedule.at(0))
+        if self.cell.algorithm.radius is None and _overshoots(model, schedule, unsafe):
+            fault = "the first steps are unstable, and the error grows over a millionfold"
+            self._caution(f"{fault} unless the offset is raised", safe / schedule.at(0))
+        if steps.decay and not steps.converge:
+            fault = "the steps have a bounded sum, so the error stops falling. Lower their power"
+            self._caution(fault, math.nan)
+        elif steps.decay == 1 and (speed := 2 * steps.scale * model.contraction) <= 1 + 1e-9:
             fault = "the steps are too small for the rate 1/T, since 2gκ ≤ 1"
-            self.caution = Caution(fault, "above", 1 / (2 * model.contraction))
+            self._caution(fault, max(1, 1 / speed))
 
-    def _stable_step(self, unstable: float) -> float:
-        """Return a step that is stable in mean square, or `unstable` if that cannot be found."""
-        model = self.model
-        if not isinstance(model, LinearModel) or model.wanders:
-            return unstable
-        try:
-            return stable_step(model.stationary_process, unstable, model.budget)
-        except Unavailable:
-            return unstable
-
-    def check_mean_square(self) -> None:
-        model, size = self.model, self.steps.scale
-        if not isinstance(model, LinearModel) or self.steps.decay or model.wanders:
-            return
-        try:
-            self.settled = settle(model.stationary_process, size, model.budget)
-        except Unavailable:
-            return
+    def _check_mean_square(self, model: LinearModel) -> None:
+        size, share = self.steps.scale, math.nan
+        self.settled = settle(model.stationary_step, size, model.budget)
         if self.settled is None:
-            self._unstable("the step is unstable in mean square", self._stable_step(size))
+            with suppress(Unavailable):
+                start = min(size, _step_limits(model)[1])
+                share = stable_step(model.stationary_step, start, model.budget) / size
+            self._diverges("the step is unstable in mean square", share)
 
     def find_asymptote(self) -> None:
         model, average = self.model, self.cell.algorithm.average
@@ -123,7 +139,7 @@ class Outlook:
             if model.wanders:
                 found = Asymptote(reason="samples move θ among the solutions, so it has no limit.")
             elif model.miss:
-                reached = self.steps.decay and self.caution is None
+                reached = self.steps.converge
                 reason = "the learner's limit is not the fixed point that it is measured against."
                 found = Asymptote(0.0, model.miss if reached else math.nan, reason)
             elif self.steps.decay:
@@ -138,7 +154,7 @@ class Outlook:
             return self.refuse(_SCATTERED)
         if found.exponent == 0 and not model.miss and found.constant > self.room**2:
             return self.refuse(_SCATTERED)
-        self.exponent, self.constant = found.exponent + 0.0, found.constant
+        self.exponent, self.constant, self.lesser = found.exponent, found.constant, found.lesser
         self.reasons.append(found.reason)
 
     def _floor(self, model: Model) -> Asymptote:
@@ -167,20 +183,13 @@ class Outlook:
                 return Asymptote(-1.0, variance * self._shortening, f"{reason} {until}")
         variance *= self._shortening
         if bias > variance / self.cell.steps:
-            self.other_term = -1.0, variance
-            return Asymptote(0.0, bias, reason)
+            return Asymptote(0.0, bias, reason, (-1.0, variance))
         if bias:
-            self.other_term = 0.0, bias
-            reason = f"the error ends at a floor of {bias:.3g}, the square of the average's bias."
-            self.reasons.append(reason)
-        return Asymptote(-1.0, variance, _FIRST_ORDER * (self.settled is None))
+            self.reasons.append(
+                f"the error ends at a floor of {bias:.3g}, from the average's bias."
+            )
+        return Asymptote(-1.0, variance, reason, (0.0, bias))
 
     @property
     def _shortening(self) -> int:
         return 2 if self.cell.algorithm.average == "tail" else 1
-
-
-_FIRST_ORDER = "the constant holds to first order in the step size."
-_SCATTERED = (
-    "the projection is active at the limit: the step scatters the weights to the ball's edge."
-)

@@ -12,7 +12,7 @@ from jaxgtd.sweeps.plan import Plan
 
 FORMAT_VERSION = 1
 # The operations that one call may spend.
-WORK = 3e10
+WORK = 2e10
 
 
 def forecast(sweep: SweepLike) -> Forecast:

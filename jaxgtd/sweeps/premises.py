@@ -81,7 +81,9 @@ def check_root(limits: Limits) -> None:
     """Refuse a control learner's limit unless it is alone, and the mean update smooth there."""
     assert limits.theory is not None
     theory, root = limits.theory, limits.roots[0]
-    if len(limits.roots) > 1 and root.stable:
+    if not root.stable:
+        raise Unavailable("every fixed point that was found is unstable.")
+    if len(limits.roots) > 1:
         raise Unavailable(f"there are {len(limits.roots)} stable fixed points, so no one limit.")
     acting, slopes = theory.policy(root.weights)
     if not slopes.any() and not np.allclose(acting, theory.policy(-root.weights)[0]):

@@ -23,6 +23,7 @@ class Asymptote(NamedTuple):
     exponent: float = math.nan
     constant: float = math.nan
     reason: str = ""
+    lesser: tuple[float, float] = (0.0, 0.0)  # the exponent and constant of a second term
 
 
 class Steps(NamedTuple):
@@ -36,6 +37,11 @@ class Steps(NamedTuple):
     def decay(self) -> float:
         """The power of T at which the last step falls."""
         return round(self.power + self.horizon_power, 10)
+
+    @property
+    def converge(self) -> bool:
+        """Whether the steps fall to 0 while their sum grows without bound."""
+        return 0 < self.decay < 1 or (self.decay == 1 and not self.horizon_power)
 
 
 class Linearisation:
@@ -91,7 +97,7 @@ class Linearisation:
 
 def asymptote(model: Linearisation, steps: Steps, average: str) -> Asymptote:
     """Return the limit for a stable learner whose steps fall, with time or with the horizon."""
-    if steps.decay > 1 or (steps.decay == 1 and steps.horizon_power):
+    if not steps.converge:
         return Asymptote(0.0, reason="the steps have a bounded sum, so the error stops falling.")
     if steps.decay == 1:
         return _harmonic(model, steps.scale, average)
@@ -174,7 +180,7 @@ def _averaged(model: Linearisation, steps: Steps, average: str) -> Asymptote:
     by_noise, by_pull, by_start = (each > exponent - _CLOSE for each in exponents)
     if average == "weighted" or (by_start and power):
         logs = " The exponent holds up to logarithms." * (power == 0.5)
-        reason = f"the start's weight in this average leaves it no known constant.{logs}"
+        reason = f"this average's constant is not known, since the start weighs on it.{logs}"
         return Asymptote(exponent, reason=reason)
     # The mean of t^−power over the average's steps, against its value at T.
     mean_step = (2 - 2**power if average == "tail" else 1) / (1 - power)
@@ -184,7 +190,10 @@ def _averaged(model: Linearisation, steps: Steps, average: str) -> Asymptote:
             shift += scale * mean_step * model.pull()
         if by_start:
             shift += model.start() / scale
-        variance = model.variance * (2 if average == "tail" else 1) if by_noise else 0.0
+        variance = model.variance * (2 if average == "tail" else 1)
     except Unavailable as reason:
         return Asymptote(exponent, reason=str(reason))
-    return Asymptote(exponent, variance + float(np.sum((model.inverse @ shift) ** 2)))
+    bias = float(np.sum((model.inverse @ shift) ** 2))
+    if by_noise:
+        return Asymptote(exponent, variance + bias)
+    return Asymptote(exponent, bias, lesser=(-1.0, variance))

@@ -127,7 +127,7 @@ def _powered(stepper: ByPlace, size: float, steps: Ints, average: str) -> Floats
     moments = unpacked(_raised(matrix, rows, steps - starts))
     if not sums:
         return moments.last_error()
-    counts = (steps - starts).astype(float)
+    counts = np.maximum(steps - starts, 1.0)
     return np.where(steps == 0, moments.last_error(), moments.totals[:, 0] / counts**2)
 
 
@@ -162,15 +162,16 @@ def exact_errors(
 ) -> Floats:
     """Return [schedule, checkpoint] errors, by the method that gets furthest for the least work.
 
-    Checkpoints that the budget does not reach are NaN.
+    A curve that the budget cannot finish gets a quarter of it, and ends in NaN.
     """
-    batch, steppers = len(schedules), (process.by_sample, process.by_place)
+    batch, steppers = len(schedules), (BySample(process), ByPlace(process))
     costs = [_stepping_costs(stepper, batch, steps, average) for stepper in steppers]
     if not any(schedule.power for schedule in schedules):
-        costs.append(_powering_costs(process.by_place, batch, steps, average))
+        costs.append(_powering_costs(steppers[1], batch, steps, average))
     cheapest = np.min(costs, axis=0)
     errors = np.full((batch, steps.size), np.nan)
-    if not (count := int(np.count_nonzero(np.isfinite(cheapest) & (cheapest <= budget.left)))):
+    allowed = budget.left if cheapest[-1] <= budget.left else budget.left / 4
+    if not (count := int(np.count_nonzero(cheapest <= allowed))):
         return errors
     budget.spend(cheapest[count - 1], "the exact curve")
     method, reached = int(np.argmin(costs, axis=0)[count - 1]), steps[:count]

@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numpy.polynomial.polynomial import polyval
 
 from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.moments import Process
+from jaxgtd.theory.moments import ByPlace
 from jaxgtd.theory.work import CALL, PRODUCT, Budget
 
 
@@ -16,14 +15,15 @@ class Settled(NamedTuple):
     variance: float  # the limit of T times the variance of the mean of T iterates
 
 
-def _deflated(step: Floats, mass: Floats) -> Floats:
+def _deflated(terms: Floats, size: float, mass: Floats) -> Floats:
     """Return I − step, made regular although the step conserves the total probability."""
+    step = np.tensordot(size ** np.arange(len(terms), dtype=float), terms, 1)
     return np.eye(len(step)) - step + np.outer(mass / mass.sum(), mass)
 
 
-def settle(process: Process, size: float, budget: Budget) -> Settled | None:
+def settle(stepper: ByPlace, size: float, budget: Budget) -> Settled | None:
     """Return the stationary moments, or None if the step is unstable in mean square."""
-    stepper, measured = process.by_place, process.measured
+    measured = stepper.process.measured
     length, places, order = stepper.length, stepper.places, stepper.size
     cost = stepper.setup_cost + 200 * CALL + length**2 * (25 + PRODUCT * length / 2)
     budget.spend(cost, "the test of stability in mean square")
@@ -31,7 +31,7 @@ def settle(process: Process, size: float, budget: Budget) -> Settled | None:
     corner[:, 0, -1, -1], corner[:, 1, :-1, :-1] = 1, np.eye(order - 1)
     mass, identity = stepper.packed(corner)
     with np.errstate(all="ignore"):
-        system = _deflated(polyval(size, stepper.second), mass)
+        system = _deflated(stepper.second, size, mass)
     try:
         found = np.linalg.solve(system, np.column_stack([mass / mass.sum(), identity]))
     except np.linalg.LinAlgError:
@@ -42,7 +42,7 @@ def settle(process: Process, size: float, budget: Budget) -> Settled | None:
         return None
     mean = squares[:, -1, :measured].sum(axis=0)
     centred = squares[..., :measured] - squares[..., -1:] * mean
-    first = _deflated(polyval(size, stepper.first), corner[:, 0, -1].ravel())
+    first = _deflated(stepper.first, size, corner[:, 0, -1].ravel())
     lags = np.linalg.solve(first, centred.reshape(-1, measured)).reshape(centred.shape)
     return Settled(
         max(0.0, float(np.einsum("pii->", squares[:, :measured, :measured]))),
@@ -51,12 +51,12 @@ def settle(process: Process, size: float, budget: Budget) -> Settled | None:
     )
 
 
-def stable_step(process: Process, unstable: float, budget: Budget) -> float:
+def stable_step(stepper: ByPlace, unstable: float, budget: Budget) -> float:
     """Return a step that is stable in mean square, within 10% of one that is not."""
     low, high = unstable / 4, unstable
-    while low > 1e-12 * unstable and settle(process, low, budget) is None:
+    while low > 1e-12 * unstable and settle(stepper, low, budget) is None:
         low, high = low / 4, low
     for _ in range(4):
         middle = (low * high) ** 0.5
-        low, high = (low, middle) if settle(process, middle, budget) is None else (middle, high)
+        low, high = (low, middle) if settle(stepper, middle, budget) is None else (middle, high)
     return low

@@ -107,14 +107,6 @@ class Process:
             found = stream.hold * rows + (1 - stream.hold) * chance * found[stream.source]
         return found.reshape(-1, *moments.shape[1:])
 
-    @cached_property
-    def by_sample(self) -> "BySample":
-        return BySample(self)
-
-    @cached_property
-    def by_place(self) -> "ByPlace":
-        return ByPlace(self)
-
 
 class BySample:
     """Two small products for each sample. It suits many states."""
@@ -127,8 +119,10 @@ class BySample:
     def cost(self, batch: int, columns: int) -> float:
         samples, size, _ = self.process.generators.shape
         width = size + columns
-        each = 120 * (2 + bool(columns)) + 7 * size * width + 2 * PRODUCT * size**2 * (size + width)
-        return 22 * CALL * (1 + bool(columns)) + batch * samples * each
+        each = (
+            120 * (2 + bool(columns)) + 10 * size * width + 2 * PRODUCT * size**2 * (size + width)
+        )
+        return 35 * CALL * (1 + bool(columns)) + batch * samples * each
 
     def step(self, squares: Floats, crosses: Floats, sizes: Floats) -> tuple[Floats, Floats]:
         """Advance E[wwᵀ], and E[wsᵀ] for sums s that the step leaves alone."""
@@ -158,23 +152,28 @@ class ByPlace:
             return 0.0
         pairs, samples = (self.degree // 2 + 1) ** 2, len(self.process.generators)
         each = 10 * CALL + self.places * self.size**4 * 4
-        return pairs * self.places * (each + PRODUCT * samples * self.size**4) + 10 * samples**2
+        return (
+            pairs * self.places * (each + PRODUCT * samples * self.size**4)
+            + 20 * samples * self.places
+        )
 
     def cost(self, batch: int, columns: int) -> float:
         entries = (self.degree + 1) * self.length**2
         crossing = self.degree * (self.places * self.size) ** 2 * columns
-        passes = 0.4 if batch == 1 else 1 + PRODUCT * batch
+        passes = 0.4 if batch == 1 else 0.6 + PRODUCT * batch
         moving = batch * self.places * self.size * (self.size + columns) * 8
-        return 8 * CALL * (1 + 2 * bool(columns)) + passes * (entries + crossing) + moving
+        return 15 * CALL * (1 + bool(columns)) + passes * (entries + crossing) + moving
 
     @cached_property
     def _routes(self) -> list[tuple[Floats, Floats]]:
         """For each place, its samples' terms and their chances of leading to each place."""
         process = self.process
         stream, own = process.stream, process.places
-        if stream.nodes == 1 and not stream.hold:
-            return [(process.terms, stream.chance[None])]
-        routes = process.routed(np.eye(own.size))
+        if stream.hold:
+            routes = process.routed(np.eye(own.size))
+        else:
+            arrivals = stream.arrivals.toarray() * stream.chance
+            routes = arrivals[:-1] + np.outer(stream.initial, arrivals[-1])
         return [(process.terms[:, own == p], routes[:, own == p]) for p in range(self.places)]
 
     @cached_property

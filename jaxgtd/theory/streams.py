@@ -39,7 +39,7 @@ class Stream:
         initial = initial / initial.sum() if initial.any() else np.full(used.size, 1 / used.size)
         return Stream(source, target, self.chance[kept], self.law[kept], initial, self.hold)
 
-    def merged(self, labels: Floats) -> tuple["Stream", Ints]:
+    def merged(self, labels: np.ndarray) -> tuple["Stream", Ints]:
         """Join the samples that have the same row of `labels`. Also return one of each kind."""
         keys = np.column_stack([self.source, self.target, labels])
         _, first, kind = np.unique(keys, axis=0, return_index=True, return_inverse=True)
