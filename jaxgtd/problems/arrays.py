@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxgtd import limits
 from jaxgtd.errors import InputError
 
-Floats = NDArray[np.float64]
+Floats = NDArray[Any]  # always float64, which NumPy's stubs lose track of
 Ints = NDArray[np.int64]
 
 # Rows typed to two decimals, such as 0.33 three times, are accepted.

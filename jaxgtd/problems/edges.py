@@ -57,7 +57,7 @@ def _pair_rows(name: str, value: Any) -> tuple[sparse.csr_array, Layout]:
         if len({matrix.shape for matrix in value}) > 1 or value[0].shape[0] != value[0].shape[-1]:
             raise InputError(f"{name} as a list needs one sparse [S, S] matrix for each action.")
         value = sparse.hstack(value).reshape(-1, value[0].shape[-1])
-    table = value if sparse.issparse(value) else arrays.numeric(name, value)
+    table: Any = value if sparse.issparse(value) else arrays.numeric(name, value)
     shape = table.shape
     states = shape[-1] if shape else 0
     stacked = sparse.issparse(table) and len(shape) == 2 and states > 0 and shape[0] % states == 0
@@ -67,7 +67,7 @@ def _pair_rows(name: str, value: Any) -> tuple[sparse.csr_array, Layout]:
         raise InputError(f"{name} has shape {list(shape)}, but must be {_LAYOUT}.{hint}")
     actions = shape[1] if len(shape) == 3 else shape[0] // states
     edges = table.nnz if sparse.issparse(table) else np.count_nonzero(table)
-    layout = checked_layout(states, actions, edges, len(shape) == 3 or actions > 1)
+    layout = checked_layout(states, actions, int(edges), len(shape) == 3 or actions > 1)
     if table.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers only.")
     matrix = sparse.csr_array(table.reshape(states * actions, states), dtype=np.float64, copy=True)

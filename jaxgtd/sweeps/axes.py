@@ -66,8 +66,10 @@ def _values(given: Any, whole: bool) -> tuple[Any, ...]:
 def _range(given: dict[str, Any], whole: bool) -> tuple[Any, ...]:
     if missing := {"from", "to", "count"} - set(given):
         raise InputError(f'a range needs from, to and count; "{missing.pop()}" is missing.')
-    ends = (number(f"{end} of a log-spaced range", given[end], above=0) for end in ("from", "to"))
-    values = np.geomspace(*ends, count("count", given["count"], most=limits.CELLS))
+    low, high = (
+        number(f"{end} of a log-spaced range", given[end], above=0) for end in ("from", "to")
+    )
+    values = np.geomspace(low, high, count("count", given["count"], most=limits.CELLS))
     # Rounded, so that 0.1 in the middle of a range can be selected as 0.1.
     return tuple(round(value) if whole else float(f"{value:.12g}") for value in values.tolist())
 

@@ -117,7 +117,7 @@ class _Builder:
         problem = build_problem(rest, self.folder)
         finite = getattr(problem, "chain", problem)
         if isinstance(finite, FiniteProblem):
-            held = (*finite.edges, finite.given_features, finite.given_action_features)
+            held: Any = (*finite.edges, finite.given_features, finite.given_action_features)
             self.entries += sum(np.size(array) for array in held)
             count("the number of entries in all problems", self.entries, most=limits.ARRAY_ENTRIES)
         return Task(problem, None if given is None else arrays.vector("fixed_point", given), rest)
@@ -163,7 +163,8 @@ _DEFAULTS |= {"problem": {}, "sampler": {}, "algorithm": {}, "step_size": {}}
 def _check(cell: Cell) -> None:
     """Refuse parts that do not fit together."""
     algorithm, problem, name = cell.algorithm, cell.problem, type(cell.learner).__name__
-    if isinstance(problem, SaddleProblem) != getattr(cell.learner, "solves_saddles", False):
+    solves_saddles = getattr(cell.learner, "solves_saddles", False)
+    if isinstance(problem, SaddleProblem) != solves_saddles:
         raise InputError(
             f'{name} does not suit this problem: saddle problems, and only they, take "gda".'
         )

@@ -8,7 +8,7 @@ import math
 import sys
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,14 +89,14 @@ def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def construct(factory: Callable[..., Any], given: Mapping[str, Any]) -> Any:
+def construct(factory: Any, given: Mapping[str, Any]) -> Any:
     """Call a class or function with checked settings, or copy an instance with them changed."""
     known = parameters(factory)
     values = {k: _typed(k, v, known[k]) for k, v in settings(given, known).items()}
     name = getattr(factory, "__name__", type(factory).__name__)
     with users_code(f"building {name}"):
         if not inspect.isroutine(factory) and not inspect.isclass(factory):
-            return dataclasses.replace(factory, **values) if values else factory  # type: ignore[type-var]
+            return dataclasses.replace(factory, **values) if values else factory
         if missing := [k for k, p in known.items() if p.default is p.empty and k not in values]:
             raise InputError(f"{name} needs the setting {shown(missing[0])}.")
         return factory(**values)

@@ -93,10 +93,10 @@ class Exact:
         """Return the problem itself, or the quadrature of a continuous one."""
         if isinstance(problem, FiniteProblem):
             return problem
-        if not hasattr(problem, "discretise"):
+        if (discretise := getattr(problem, "discretise", None)) is None:
             raise Unavailable(f"{type(problem).__name__} has no exact solution.")
         with users_code("discretise"):
-            return self.once(("finite", id(problem)), problem.discretise)
+            return self.once(("finite", id(problem)), discretise)
 
     def chain(self, problem: Problem) -> Chain:
         """Return the chain of the problem's own behaviour."""

@@ -179,13 +179,13 @@ def identity(plan: Plan) -> dict[str, str]:
     values: dict[str, list[str]] = {}
     seen = set()
     for cell in plan.cells:
-        case = "" if cell.case.name is None else f"[cases.{cell.case.name}] "
+        place = "" if cell.case.name is None else f"[cases.{cell.case.name}] "
         for section, part, keys in _cell_keys(cell, plan):
-            if (case, id(part)) not in seen:
-                seen.add((case, id(part)))
+            if (place, id(part)) not in seen:
+                seen.add((place, id(part)))
                 for key, value in keys():
-                    values.setdefault(case + section + key, []).append(fingerprint(value))
-        values[f"{case}root_seed"], values[f"{case}dtype"] = [str(cell.root_seed)], [cell.dtype]
+                    values.setdefault(place + section + key, []).append(fingerprint(value))
+        values[f"{place}root_seed"], values[f"{place}dtype"] = [str(cell.root_seed)], [cell.dtype]
     found = {
         key: each[0] if len(set(each)) == 1 else fingerprint(each) for key, each in values.items()
     }
@@ -202,7 +202,8 @@ def identity(plan: Plan) -> dict[str, str]:
 
 def difference(stored: Mapping[str, str], wanted: Mapping[str, str]) -> str | None:
     """Return the first way in which two identities differ, in words."""
-    for key in {**stored, **wanted}:
+    # The default metrics follow from the other settings, so those are named first.
+    for key in sorted({**stored, **wanted}, key=lambda key: key == "metrics"):
         old, new = (side.get(key) or "the default" for side in (stored, wanted))
         if old != new:
             return f"{key} has changed" if "#" in old + new else f"{key} was {old} and is now {new}"

@@ -141,7 +141,7 @@ def build_algorithm(section: Mapping[str, Any], folder: Path, steps: int) -> Alg
     learner = construct(
         factory,
         {k: _part(k, v, folder, steps) for k, v in given.items() if k in own and k != "name"},
-    )  # type: ignore[arg-type]
+    )
     if not isinstance(learner, Learner):
         raise InputError(f"{type(learner).__name__} needs the methods init, update and estimate.")
     try:

@@ -70,4 +70,4 @@ def frozen(value: Any) -> Hashable:
     """Return a key that is equal for equal settings. Arrays and objects count by identity."""
     if isinstance(value, Mapping):
         return tuple((key, frozen(item)) for key, item in value.items())
-    return (type(value), value) if isinstance(value, str | int | float) else id(value)
+    return (type(value).__name__, value) if isinstance(value, str | int | float) else id(value)

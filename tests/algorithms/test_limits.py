@@ -44,7 +44,7 @@ def test_policy_evaluation():
 
 def test_control():
     learners = {
-        name: {"name": name, "inverse_temperature": 2} for name in ("sarsa", "expected_sarsa")
+        name: {"name": name, "inverse_temperature": 0.5} for name in ("sarsa", "expected_sarsa")
     }
     learners |= {name: {"name": name} for name in ("q_learning", "greedy_gq")}
     learners["cold"] = {"name": "sarsa", "inverse_temperature": 0}

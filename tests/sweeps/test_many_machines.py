@@ -1,0 +1,63 @@
+import os
+import signal
+import subprocess
+import sys
+import types
+
+import pytest
+from distributed import Client, LocalCluster
+
+import jaxgtd
+from jaxgtd.sweeps.folder import Folder
+from tests.helpers.sweeps import same_numbers, sweep
+from tests.sweeps.test_resuming import LEARNER
+
+
+def test_every_local_device_takes_blocks():
+    code = """
+import jax, jaxgtd
+from jaxgtd import engines
+from tests.helpers.sweeps import same_numbers, sweep
+used, build = set(), engines.build
+engines.build = lambda *arguments: used.add(arguments[-1]) or build(*arguments)
+spread = jaxgtd.run(sweep(seeds=8000), engine="xla", device="cpu")
+assert used == set(jax.devices("cpu")) and len(used) == 3, used
+same_numbers(spread, jaxgtd.run(sweep(seeds=8000), engine="xla", device="cpu", threads=1))
+"""
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"JAX_NUM_CPU_DEVICES": "3"}, check=True
+    )
+
+
+def test_a_cluster_that_loses_a_worker_gives_the_local_result(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(LEARNER.replace("GAIN", "1.0"))
+    description = sweep(
+        steps=20_000, seeds=8192, checkpoints=4, algorithm={"name": f"{tmp_path}/mine.py:Mine"}
+    )
+    options = {
+        "n_workers": 2,
+        "threads_per_worker": 1,
+        "host": "127.0.0.1",
+        "dashboard_address": None,
+    }
+    with LocalCluster(**options) as cluster, Client(cluster) as client:
+        # A module that only this process has.
+        monkeypatch.setitem(sys.modules, "only_here", module := types.ModuleType("only_here"))
+        exec(LEARNER.replace("GAIN", "1.0"), module.__dict__)
+        with pytest.raises(jaxgtd.InputError, match=r"worker at .* cannot run.*only_here"):
+            jaxgtd.run(
+                sweep(algorithm={"name": "only_here:Mine"}), tmp_path / "no", scheduler=client
+            )
+        assert not (tmp_path / "no").exists()
+
+        victims, save, saved = list(client.run(os.getpid).values())[:1], Folder.save, []
+
+        def save_then_kill(*arguments):
+            saved.append(save(*arguments))
+            if victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        monkeypatch.setattr(Folder, "save", save_then_kill)
+        result = jaxgtd.run(description, tmp_path / "out", scheduler=cluster.scheduler_address)
+    assert len(saved) > 4
+    same_numbers(result, jaxgtd.run(description))
