@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -135,10 +135,8 @@ class _Builder:
         problem, sampler, learner, step = (
             table[k] for k in ("problem", "sampler", "algorithm", "step_size")
         )
-        horizon = steps if "horizon" in str(frozen(learner)).lower() else 0
-        algorithm = self._once(
-            "algorithm", learner, lambda: build_algorithm(learner, self.folder, steps), horizon
-        )
+        algorithm = self._once("algorithm", learner, lambda: build_algorithm(learner, self.folder))
+        algorithm = self._once("algorithm", learner, partial(algorithm.for_horizon, steps), steps)
         step = step or ({} if algorithm.has_step_size else {"scale": 1.0})
         dtype = table["dtype"]
         cell = Cell(
@@ -147,7 +145,12 @@ class _Builder:
             self._once("problem", problem, lambda: self._task(problem)),
             self._once("sampler", sampler, lambda: construct(Sampling, sampler)),
             algorithm,
-            self._once("step_size", step, lambda: build_step_size(step, self.folder, steps), steps),
+            self._once(
+                "step_size",
+                step,
+                lambda: build_step_size(step, self.folder).for_horizon(steps),
+                steps,
+            ),
             steps,
             count("root_seed", table["root_seed"], least=0, most=2**64 - 1),
             choice("dtype", getattr(dtype, "__name__", str(dtype)), ("float32", "float64")),

@@ -14,7 +14,7 @@ from jaxgtd.sweeps.description import read_description
 from jaxgtd.sweeps.groups import Group, find_groups
 from jaxgtd.sweeps.identity import difference, identity
 from jaxgtd.sweeps.plan import Plan
-from jaxgtd.sweeps.workers import Keeper, find_devices, leg
+from jaxgtd.sweeps.workers import Keeper, find_devices, leg, one_blas_thread
 from jaxgtd.values import shown
 
 _CONNECT_SECONDS = 10
@@ -34,6 +34,7 @@ class Order(NamedTuple):
     device: str
 
 
+@one_blas_thread()
 def _groups(order: Order) -> list[Group]:
     import cloudpickle
 
@@ -57,6 +58,7 @@ def _fault(order: Order) -> str | None:
     return None
 
 
+@one_blas_thread()
 def _leg(order: Order, job: Job, piece: Piece | None) -> Piece:
     group = _groups(order)[job.tranche.group]
     # A retry must start from the piece as it was sent.
@@ -113,7 +115,9 @@ def run_on_cluster(
     client: Any, order: Order, groups: list[Group], jobs: Iterable[Job], keeper: Keeper
 ) -> None:
     """Keep the workers busy with legs of blocks, and hand each piece to `keeper`."""
-    from distributed import as_completed
+    from distributed import KilledWorker, as_completed
+    from distributed.client import FutureCancelledError
+    from distributed.comm import CommClosedError
 
     queue, pending = iter(jobs), as_completed(loop=client.loop)
     running: dict[Any, tuple[Job, int]] = {}
@@ -143,5 +147,7 @@ def run_on_cluster(
             keeper.keep(job, piece)
             submit(job, piece)
             fill()
+    except (KilledWorker, CommClosedError, FutureCancelledError) as error:
+        raise InputError(f"the Dask cluster failed, but what was saved is kept: {error}") from None
     finally:
         client.cancel([shared, *running])

@@ -59,6 +59,23 @@ class Algorithm:
         radius = getattr(self.learner, "radius", None)
         return None if radius is None or radius == float("inf") else float(radius)
 
+    def for_horizon(self, steps: int) -> "Algorithm":
+        """Return the algorithm with the horizon's factor moved into its own schedules."""
+        own = {
+            field.name: getattr(self.learner, field.name)
+            for field in dataclasses.fields(self.learner)
+        }
+        tuned = {
+            k: v.for_horizon(steps)
+            for k, v in own.items()
+            if isinstance(v, StepSize) and v.horizon_power
+        }
+        return (
+            dataclasses.replace(self, learner=dataclasses.replace(self.learner, **tuned))
+            if tuned
+            else self
+        )
+
 
 @functools.lru_cache(maxsize=256)
 def _library_made(factory: Any, items: tuple[tuple[str, Hashable], ...]) -> Any:
@@ -66,7 +83,7 @@ def _library_made(factory: Any, items: tuple[tuple[str, Hashable], ...]) -> Any:
     return construct(factory, dict(items))
 
 
-def _part(key: str, value: Any, folder: Path, steps: int) -> Any:
+def _part(key: str, value: Any, folder: Path) -> Any:
     """Return a setting that may itself be an object: a schedule, an optimizer or a policy."""
     if key.endswith("step_size") and value is not None:
         table = (
@@ -74,7 +91,7 @@ def _part(key: str, value: Any, folder: Path, steps: int) -> Any:
             if isinstance(value, Mapping)
             else {"schedule" if callable(value) else "scale": value}
         )
-        return build_step_size(table, folder, steps)
+        return build_step_size(table, folder)
     library = {"optimizer": _OPTIMIZERS, "schedule": _SCHEDULES}.get(key, {})
     if library and isinstance(value, str) and canonical(value) == "none":
         return None
@@ -106,18 +123,18 @@ def _part(key: str, value: Any, folder: Path, steps: int) -> Any:
     )
 
 
-def build_step_size(section: Mapping[str, Any], folder: Path, steps: int) -> StepSize:
+def build_step_size(section: Mapping[str, Any], folder: Path) -> StepSize:
     given = settings(section, parameters(StepSize))
     if "scale" not in given and "schedule" not in given:
         raise InputError("the step size's scale is missing.")
     if isinstance(given.get("schedule"), StepSize):
-        return construct(given.pop("schedule"), given).for_horizon(steps)
+        return construct(given.pop("schedule"), given)
     if "schedule" in given:
-        given["schedule"] = _part("schedule", given["schedule"], folder, steps)
-    return construct(StepSize, given).for_horizon(steps)
+        given["schedule"] = _part("schedule", given["schedule"], folder)
+    return construct(StepSize, given)
 
 
-def build_algorithm(section: Mapping[str, Any], folder: Path, steps: int) -> Algorithm:
+def build_algorithm(section: Mapping[str, Any], folder: Path) -> Algorithm:
     if spelling(section, "name") not in section:
         raise InputError(f"name is missing. {suggestion('', algorithms.BUILT_IN)}")
     name = section[spelling(section, "name")]
@@ -140,7 +157,7 @@ def build_algorithm(section: Mapping[str, Any], folder: Path, steps: int) -> Alg
     given = settings(section, (*own, *_COMMON))
     learner = construct(
         factory,
-        {k: _part(k, v, folder, steps) for k, v in given.items() if k in own and k != "name"},
+        {k: _part(k, v, folder) for k, v in given.items() if k in own and k != "name"},
     )
     if not isinstance(learner, Learner):
         raise InputError(f"{type(learner).__name__} needs the methods init, update and estimate.")

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 from jaxgtd import engines, limits
 from jaxgtd.errors import InputError, SweepWarning, located
@@ -26,13 +25,14 @@ from jaxgtd.sweeps.plan import Plan
 from jaxgtd.sweeps.readings import try_metrics
 from jaxgtd.sweeps.result import in_memory, open_result, result_bytes, skeleton, write_result
 from jaxgtd.sweeps.resuming import carried_on, fresh_tranches, record_of
-from jaxgtd.sweeps.workers import find_devices, run_locally, worker_count
+from jaxgtd.sweeps.workers import find_devices, one_blas_thread, run_locally, worker_count
 from jaxgtd.values import choice
 
 
 class Session:
     """A sweep that has passed every check, with the machine that is to run it."""
 
+    @one_blas_thread()
     def __init__(
         self, sweep: SweepLike, engine: str, device: str | None, threads: int | None
     ) -> None:
@@ -107,6 +107,7 @@ def _pieces(
         yield groups[job.tranche.group], job, piece
 
 
+@one_blas_thread()
 def execute(
     session: Session,
     out: Path | None,
@@ -146,8 +147,7 @@ def execute(
         for note in plan.notes:
             warnings.warn(note, SweepWarning, stacklevel=3)
         total, began = meter.total, time.perf_counter()
-        # BLAS's idle threads spin, and would take the cores from the engines.
-        with meter.running(), threadpool_limits(1, "blas"):
+        with meter.running():
             if scheduler is None:
                 run_locally(groups, jobs, keeper, session.devices, session.workers)
             else:
@@ -160,6 +160,7 @@ def execute(
             return in_memory(session.frame(), plan, keeper.arrays)
         if shard is not None:
             return None
+        _check_room(session, folder, fresh=False)
         write_result(folder.path / RESULT, session.frame(), plan, _pieces(groups, jobs, folder))
         then(result := open_result(folder.path))
         return result
@@ -174,7 +175,7 @@ def _check_room(session: Session, folder: Folder | None, fresh: bool) -> None:
         )
     if folder is not None and not fresh and size > (free := folder.free_bytes()):
         raise InputError(
-            f"{folder.path}: the result needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB "
+            f"{folder.path}: the result needs {size / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB "
             "is free. Make room, or keep fewer checkpoints or metrics."
         )
 

@@ -3,11 +3,13 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import jax
+from threadpoolctl import threadpool_limits
 
 from jaxgtd.errors import InputError
 from jaxgtd.sweeps.blocks import Job, Piece, work
@@ -26,6 +28,13 @@ class Keeper(Protocol):
     def keep(self, job: Job, piece: Piece) -> None: ...
 
     def advanced(self, job: Job, steps: int) -> None: ...
+
+
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """BLAS's idle threads spin beside the engines, and their number can change an answer's bits."""
+    with threadpool_limits(1, "blas"):
+        yield
 
 
 def find_devices(kind: str | None) -> list[Any]:

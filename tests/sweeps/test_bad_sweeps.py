@@ -22,7 +22,7 @@ FAULTS = [
     ({"steps": np.inf}, "over the limit"),
     ({"seeds": True}, "seeds must be"),
     ({"seeds": 1e8, "sweep": {"step_size.scale": [1, 2]}}, "number of runs.*over the limit"),
-    ({"seeds": 1e8, "checkpoints": 600}, "in memory|GB is free"),
+    ({"seeds": 1e8, "checkpoints": 600}, "in memory"),
     ({"root_seed": -1}, "root_seed"),
     ({"dtype": "float16"}, "dtype cannot be"),
     ({"checkpoints": [601]}, "past steps"),

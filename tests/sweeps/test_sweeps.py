@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxgtd
-from jaxgtd.algorithms import GTD2
+from jaxgtd.algorithms import GTD2, StepSize
 from jaxgtd.kernels import td_update
 from jaxgtd.sweeps.checkpoints import checkpoints
 from tests.helpers.sweeps import MDP, same_numbers, sweep
@@ -117,6 +117,14 @@ def test_axes_that_would_share_a_name_use_both_words():
         "second_step_size_scale",
         "radius",
     )
+
+
+def test_a_second_schedule_follows_the_horizon_too():
+    tuned, fixed = StepSize(600**0.5 / 4, horizon_power=0.5), StepSize(0.25)
+    first, second = (
+        jaxgtd.run(sweep(algorithm={"name": GTD2(second_step_size=s)})) for s in (tuned, fixed)
+    )
+    assert_allclose(first.mspbe, second.mspbe, rtol=1e-4)
 
 
 def test_each_horizon_gives_its_final_value():
