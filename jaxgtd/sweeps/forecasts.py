@@ -1,6 +1,6 @@
 """Predictions for all of a sweep's cells, within a limit on their work."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from jaxgtd.theory.curves import Schedule, exact_errors
 from jaxgtd.theory.work import Budget
 
 # What `run` spends on predictions: a fixed count of operations, and some for each update.
-RUN_WORK = 4e8
+RUN_WORK = 5e8
 WORK_PER_UPDATE = 0.3
 # Eigenvalues, which the warnings need, have a limit of their own. It grows by this for each model.
 _WORK_PER_MODEL = 1e6
@@ -35,19 +35,21 @@ class Forecast:
             places.setdefault(plan.layout.place(cell), []).append(cell)
         self.outlooks = {at: Outlook(cells, len(plan.steps)) for at, cells in places.items()}
         self._models: dict[Hashable, Model] = {}
-        alike: dict[Model, list[Outlook]] = {}
+        self._alike: dict[Model, list[Outlook]] = {}
         for outlook in self.outlooks.values():
             try:
-                alike.setdefault(self._linearise(outlook), []).append(outlook)
+                self._alike.setdefault(self._linearise(outlook), []).append(outlook)
             except Unavailable as reason:
                 outlook.refuse(reason)
-        # Stability gets at most half of the work, and a model's largest steps are tested first.
-        self.budget.left -= (reserve := self.budget.left / 2)
-        for model, outlooks in alike.items():
-            for outlook in sorted(outlooks, key=lambda each: -each.steps.scale):
-                outlook.check_stability()
-            model.release()
-        self.budget.left += reserve
+        self._for_each(Outlook.check_stability)
+
+    def _for_each(self, stage: Callable[[Outlook], None]) -> None:
+        """Run a stage on at most half of the work that is left, and the largest steps first."""
+        with self.budget.share(1 / 2):
+            for model, outlooks in self._alike.items():
+                for outlook in sorted(outlooks, key=lambda each: -each.steps.scale):
+                    stage(outlook)
+                model.release()
 
     def _linearise(self, outlook: Outlook) -> Model:
         cell = outlook.cell
@@ -86,8 +88,7 @@ class Forecast:
 
     def complete(self) -> None:
         """Find the asymptotes, and then as much of the exact curves as the work left allows."""
-        for outlook in self.outlooks.values():
-            outlook.find_asymptote()
+        self._for_each(Outlook.find_asymptote)
         batches: dict[Hashable, list[tuple[Outlook, Schedule, list[int]]]] = {}
         for outlook in self.outlooks.values():
             if outlook.model is None:
@@ -108,10 +109,8 @@ class Forecast:
             batches.values(), key=lambda batch: (batch[0][1].power > 0, batch[0][2][-1])
         )
         for done, batch in enumerate(ordered):
-            kept = self.budget.left * (1 - 1 / (len(ordered) - done))
-            self.budget.left -= kept
-            self._find_curves(batch)
-            self.budget.left += kept
+            with self.budget.share(1 / (len(ordered) - done)):
+                self._find_curves(batch)
         for outlook in dict.fromkeys(each for batch in ordered for each, _, _ in batch):
             _explain_gaps(outlook, self.plan.steps)
 

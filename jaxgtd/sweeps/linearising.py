@@ -13,6 +13,7 @@ from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.exact import Limits
 from jaxgtd.theory.asymptotes import Linearisation
+from jaxgtd.theory.floors import Settled, settle, stable_step
 from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, Process, essential
 from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
 from jaxgtd.theory.streams import Stream, covariance_cost, edge_stream, pair_stream
@@ -142,6 +143,8 @@ class LinearModel(Model):
         self.problem, solution = limits.chain.problem, limits.solutions[0]
         self.extragradient = bool(getattr(learner, "extragradient", False))
         self.lift: Floats | None = None
+        self._settled: dict[float, Settled | None] = {}
+        self._stable = 0.0  # the largest constant step known to be stable
         if type(learner) in BUILT_IN.values():
             matrix, self.lift = mean_matrices(learner, solution)
             self.limit = np.pad(solution.fixed_point, (0, len(matrix) - cell.features))
@@ -257,15 +260,32 @@ class LinearModel(Model):
         return self._process(stream, matrices, offsets - matrices @ centre, centre)
 
     @cached_property
-    def stationary_step(self) -> ByPlace:
+    def _stationary_step(self) -> ByPlace:
         """The step of the moments, once transient states are left behind."""
         places = 1 if self.cell.sampling.independent else self.chain.recurrent.size
         if places * self.measured**2 > 2 * MOST_MOMENTS:
             raise Unavailable("there are too many moments.")
         return ByPlace(self._process(*self._recurring, self.limit))
 
+    def settled(self, size: float) -> Settled | None:
+        """Return the limits under a constant step, or None if it is unstable in mean square."""
+        if size not in self._settled:
+            self._settled[size] = settle(self._stationary_step, size, self.budget)
+        return self._settled[size]
+
+    def is_stable(self, size: float) -> bool:
+        """A step below one that is stable in mean square is taken to be so, untested."""
+        if size > self._stable and self.settled(size) is not None:
+            self._stable = size
+        return size <= self._stable
+
+    def stable_step(self, unstable: float) -> float:
+        if not self._stable:
+            self._stable = stable_step(self._stationary_step, unstable, self.budget)
+        return self._stable
+
     def release(self) -> None:
-        vars(self).pop("stationary_step", None)
+        vars(self).pop("_stationary_step", None)
 
     @cached_property
     def _growth(self) -> tuple[float, float, float]:

@@ -13,7 +13,7 @@ from jaxgtd.sweeps.linearising import Cancelling, LinearModel, Model
 from jaxgtd.sweeps.premises import steps_of
 from jaxgtd.theory.asymptotes import Asymptote, asymptote, noiseless
 from jaxgtd.theory.curves import Schedule
-from jaxgtd.theory.floors import Settled, settle, stable_step
+from jaxgtd.theory.floors import Settled
 
 _FIRST_ORDER = "the constant holds to first order in the step size."
 _SCATTERED = (
@@ -124,17 +124,22 @@ class Outlook:
 
     def _check_mean_square(self, model: LinearModel) -> None:
         size, share = self.steps.scale, math.nan
-        self.settled = settle(model.stationary_step, size, model.budget)
-        if self.settled is None:
+        if not model.is_stable(size):
             with suppress(Unavailable):
-                start = min(size, _step_limits(model)[1])
-                share = stable_step(model.stationary_step, start, model.budget) / size
+                share = model.stable_step(min(size, _step_limits(model)[1])) / size
             self._diverges("the step is unstable in mean square", share)
 
     def find_asymptote(self) -> None:
         model, average = self.model, self.cell.algorithm.average
         if model is None:
             return
+        if (
+            isinstance(model, LinearModel)
+            and model.noisy
+            and not (self.steps.decay or model.wanders)
+        ):
+            with suppress(Unavailable):
+                self.settled = model.settled(self.steps.scale)
         try:
             if model.wanders:
                 found = Asymptote(reason="samples move θ among the solutions, so it has no limit.")

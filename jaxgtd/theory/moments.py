@@ -158,7 +158,7 @@ class ByPlace:
         )
 
     def cost(self, batch: int, columns: int) -> float:
-        entries = (self.degree + 1) * self.length**2
+        entries = self.degree * self.length**2
         crossing = self.degree * (self.places * self.size) ** 2 * columns
         passes = 0.4 if batch == 1 else 0.6 + PRODUCT * batch
         moving = batch * self.places * self.size * (self.size + columns) * 8
@@ -201,6 +201,10 @@ class ByPlace:
         return found.reshape(-1, self.length, self.length)
 
     @cached_property
+    def _moves(self) -> Floats:
+        return np.column_stack([routes.sum(axis=1) for _, routes in self._routes])
+
+    @cached_property
     def _mirror(self) -> Ints:
         index = np.zeros((self.size, self.size), np.int64)
         index[self.rows, self.columns] = index[self.columns, self.rows] = np.arange(self.rows.size)
@@ -215,8 +219,12 @@ class ByPlace:
 
     def step(self, squares: Floats, crosses: Floats, sizes: Floats) -> tuple[Floats, Floats]:
         powers, batch = sizes[:, None, None] ** np.arange(self.degree + 1), sizes.size
-        parts = self.packed(squares) @ self.second.reshape(-1, self.length).T
-        squares = self.unpacked(powers @ parts.reshape(batch, -1, self.length))
+        vectors, width = self.packed(squares), self.rows.size
+        # The term without α only moves moments between places, which needs no large product.
+        carried = self._moves @ vectors.reshape(batch, self.places, width)
+        parts = vectors @ self.second[1:].reshape(-1, self.length).T
+        updates = powers[..., 1:] @ parts.reshape(batch, -1, self.length)
+        squares = self.unpacked(carried + updates.reshape(carried.shape))
         if crosses.size:
             terms, length, _ = self.first.shape
             parts = self.first.reshape(-1, length) @ crosses.swapaxes(0, 1).reshape(

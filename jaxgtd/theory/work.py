@@ -1,5 +1,8 @@
 """A limit on a prediction's work. It counts operations, so every machine gives the same answer."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from jaxgtd.errors import Unavailable
 
 # Costs are in scalar operations. A blocked matrix product does many multiply-adds for the price
@@ -17,3 +20,13 @@ class Budget:
         if operations > self.left:
             raise Unavailable(f"{purpose} is too large for the work limit.")
         self.left -= operations
+
+    @contextmanager
+    def share(self, fraction: float) -> Iterator[None]:
+        """Let what runs inside spend only a fraction of what is left."""
+        kept = self.left * (1 - fraction)
+        self.left -= kept
+        try:
+            yield
+        finally:
+            self.left += kept
