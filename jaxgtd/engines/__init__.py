@@ -20,7 +20,8 @@ __all__: list[str] = []
 
 ENGINES = ("auto", "xla", "fused")
 
-_AUTO_OPERATIONS = 20_000
+# Past this, compiling takes longer than the gain is worth. A lone run leaves the other lanes idle.
+_AUTO_OPERATIONS, _AUTO_OPERATIONS_ALONE = 24_000, 12_000
 _VECTOR = 16
 # A CPU's grid is cut into this many blocks, for the cores to share, within a range of sizes.
 _CPU_BLOCKS = 8
@@ -57,8 +58,9 @@ def choose(
     if requested == "fused":
         return Choice("fused", "asked for by name")
     count = f"the step has {stages.operations:,} scalar operations"
-    if stages.operations > _AUTO_OPERATIONS:
-        return Choice("xla", f"{count}, over {_AUTO_OPERATIONS:,}")
+    alone = all(len(leaf) == 1 for leaf in jax.tree.leaves((inputs.streams, inputs.settings)))
+    if stages.operations > (limit := _AUTO_OPERATIONS_ALONE if alone else _AUTO_OPERATIONS):
+        return Choice("xla", f"{count}, over {limit:,}")
     return Choice("fused", count)
 
 

@@ -20,7 +20,7 @@ from jax.extend.core import Literal
 from jaxgtd.engines import tracing
 
 # A larger array fills vectors by itself, and may be a pool, whose rows must be written in place.
-_SMALL = 64
+_MOST_NUMBERS, _LONGEST_AXIS = 64, 32
 # These take a scalar beside an array, which would make `vmap` move the runs.
 _ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "max", "min", "pow", "select_n"),
@@ -31,7 +31,7 @@ Runs = tuple[int, ...]  # settings and streams; 1 where all have the same value
 
 
 def _runs_last(shape: Sequence[int]) -> bool:
-    return math.prod(shape) <= _SMALL
+    return math.prod(shape) <= _MOST_NUMBERS and max(shape, default=0) <= _LONGEST_AXIS
 
 
 def _axis(shape: Sequence[int]) -> int:

@@ -67,6 +67,9 @@ class Block(Protocol):
     def carry(self) -> Carry:
         """Return a copy of the state as it stands."""
 
+    def own(self) -> PyTree:
+        """Return `carry().own`, without copying the shared state, which may hold a large pool."""
+
 
 class Engine(Protocol):
     """A program compiled for one block shape and device. Threads may share it."""

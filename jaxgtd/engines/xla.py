@@ -118,4 +118,9 @@ class XlaBlock:
 
     def carry(self) -> Carry:
         shared = [leaf.to_host()[0] for leaf in self._state["shared"]]
-        return self._structure.unflatten(shared + [leaf.to_host() for leaf in self._state["own"]])
+        return Carry(self._structure.children()[0].unflatten(shared), self.own())
+
+    def own(self) -> PyTree:
+        return self._structure.children()[1].unflatten(
+            leaf.to_host() for leaf in self._state["own"]
+        )

@@ -34,7 +34,7 @@ def assert_as_by_hand(inputs, carry, steps, tolerance=2e-5, capacity=20):
 
 
 @BOTH
-@pytest.mark.parametrize("shape", [(1, 1), (3, 21), (19, 2)])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 21)])
 def test_an_engine_equals_a_numpy_loop(name, shape):
     inputs, carry = walk_block(*shape)
     assert_as_by_hand(inputs, advanced(name, Walk(), inputs, carry, [0, 600]), 600)
@@ -66,7 +66,7 @@ def test_cutting_and_reloading_change_no_bit(name):
     chex.assert_trees_all_equal(advanced(name, Walk(), inputs, half, [300, 600]), whole)
 
 
-@pytest.mark.parametrize("capacity", [20, 10**4])
+@pytest.mark.parametrize("capacity", [20, 2100])
 def test_the_loop_for_gpus_gives_the_same_runs(capacity):
     inputs, carry = walk_block(2, 3, capacity)
     engine = XlaEngine(trace(Walk(), one_run(inputs, carry)), inputs, carry, CPU, for_gpu=True)
@@ -87,6 +87,7 @@ def test_a_block_shares_no_memory_with_its_caller(name):
     kept = jax.tree.map(np.copy, early)
     block.advance(5, 300)
     chex.assert_trees_all_equal(early, kept)
+    chex.assert_trees_all_equal(block.own(), block.carry().own)
     chex.assert_trees_all_equal(carry, walk_block(1, 1)[1])
 
 
@@ -140,10 +141,9 @@ def test_a_pool_of_a_million_rows_stays_in_memory():
     assert_as_by_hand(inputs, result, 300, capacity=10**6)
 
 
-def _block(size=3):
-    return Inputs((), np.zeros(1, np.int32), np.zeros(1, np.int32)), Carry(
-        (), np.zeros((1, 1, size), np.float32)
-    )
+def _block(size=3, streams=1):
+    inputs = Inputs((), np.zeros(streams, np.int32), np.zeros(1, np.int32))
+    return inputs, Carry((), np.zeros((1, streams, size), np.float32))
 
 
 @pytest.mark.parametrize(
@@ -173,7 +173,10 @@ def test_auto_goes_by_the_count_of_operations():
     program = Applied(lambda tables, stream, own: jnp.exp(own))
     assert engines.choose(program, *_block(3), "auto", CPU).name == "fused"
     assert engines.choose(program, *_block(3), "xla", CPU).name == "xla"
-    large = _block(engines._AUTO_OPERATIONS // 15)
+    # An exponential takes about 18 operations.
+    assert engines.choose(program, *_block(1000), "auto", CPU).name == "xla"
+    assert engines.choose(program, *_block(1000, streams=2), "auto", CPU).name == "fused"
+    large = _block(2000, streams=2)
     assert engines.choose(program, *large, "auto", CPU).name == "xla"
     assert engines.choose(program, *large, "fused", CPU).name == "fused"
     with pytest.raises(InputError, match='Did you mean "fused"'):

@@ -52,6 +52,7 @@ class Emitter:
                 self._names[item] = self._operation(item)
 
     def _operation(self, node: Node) -> str:
+        self.code.end_long_block()
         names = {arg: self._value(arg) for arg in dict.fromkeys(node.args)}
         return self.code.operation(node, [names[arg] for arg in node.args])
 
@@ -140,6 +141,7 @@ class Emitter:
         return [mixed(*pair, *p) for pair in pairs for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
     def _store(self, store: Store, value: str) -> None:
+        self.code.end_long_block()
         code, kind = self.code, store.value.kind
         if kind == BOOL:
             kind, value = INT, code.let(f"sext {code.vector(BOOL)} {value} to {code.vector(INT)}")
@@ -147,7 +149,9 @@ class Emitter:
         for lane, base in enumerate(bases):
             address = self._address(store.memory, store.distance, base)
             if len(bases) == 1:
-                code.do(f"store {code.vector(kind)} {value}, ptr {address}, align {4 * code.lanes}")
+                # Volatile spares LLVM a long and fruitless search for stores to merge.
+                place = f"ptr {address}, align {4 * code.lanes}"
+                code.do(f"store volatile {code.vector(kind)} {value}, {place}")
             else:
                 code.do(f"store {SCALARS[kind]} {code.lane(kind, value, lane)}, ptr {address}")
 

@@ -106,32 +106,35 @@ class FusedBlock:
     """Runs in flight, a run in each lane."""
 
     def __init__(self, engine: FusedEngine, buffers: dict[str, Words], structure: Any) -> None:
-        self._engine, self._buffers, self._structure = engine, buffers, structure
+        self._engine, self._buffers = engine, buffers
+        self._structures = dict(zip(Carry._fields, structure.children(), strict=True))
         self._pointers = [buffers[space].ctypes.data for space in BUFFERS]
 
     def advance(self, start: int, stop: int) -> None:
         if start < stop:
             self._engine.compiled.advance(*self._pointers, int(start), int(stop))
 
-    def carry(self) -> Carry:
-        layout, memories = self._engine.layout, self._engine.stages.memories
-        shared = self._buffers["shared"][..., : layout.stream_width].swapaxes(1, 2)
-        # From [stream tile, setting tile, element, lane] to the lanes beside their own tiles.
-        own = self._buffers["own"].transpose(
-            (1, 0, 3, 2) if layout.in_lanes == STREAM else (1, 3, 0, 2)
-        )
-        padded = (
+    def _taken(self, space: str, axes: Sequence[int], runs: Sequence[int]) -> PyTree:
+        """Return a space's leaves. `axes` puts each axis of lanes just after its axis of tiles."""
+        layout = self._engine.layout
+        buffer = self._buffers[space]
+        padded = [
             layout.setting_tiles * layout.setting_width,
             layout.stream_tiles * layout.stream_width,
-        )
-
-        def leaf(buffer: Words, memory: Memory, runs: Sequence[int]) -> NDArray[Any]:
-            return (
-                _part(buffer, memory).astype(memory.kind, order="C").reshape(*runs, *memory.shape)
-            )
-
-        leaves = [leaf(shared, m, padded[1:])[: layout.streams] for m in memories["shared"]]
-        leaves += [
-            leaf(own, m, padded)[: layout.settings, : layout.streams] for m in memories["own"]
         ]
-        return self._structure.unflatten(leaves)
+        if space == "shared":  # lanes that hold settings all have the same copy
+            buffer, padded = buffer[..., : layout.stream_width], padded[1:]
+
+        def leaf(memory: Memory) -> NDArray[Any]:
+            array = _part(buffer.transpose(axes), memory).astype(memory.kind, order="C")
+            return array.reshape(*padded, *memory.shape)[tuple(map(slice, runs))]
+
+        return self._structures[space].unflatten(map(leaf, self._engine.stages.memories[space]))
+
+    def carry(self) -> Carry:
+        return Carry(self._taken("shared", (0, 2, 1), [self._engine.layout.streams]), self.own())
+
+    def own(self) -> PyTree:
+        layout = self._engine.layout
+        axes = (1, 0, 3, 2) if layout.in_lanes == STREAM else (1, 3, 0, 2)
+        return self._taken("own", axes, [layout.settings, layout.streams])

@@ -37,6 +37,9 @@ _CONVERSIONS = {
     (FLOAT, DOUBLE): "fpext",
     (DOUBLE, FLOAT): "fptrunc",
 }
+_SELDOM = '!{!"branch_weights", i32 1, i32 2000}'
+# LLVM's time to compile a basic block grows faster than the block does.
+_LONGEST_BLOCK = 500
 
 
 class Code:
@@ -47,7 +50,7 @@ class Code:
         self.lines = ["entry:"]
         self.declarations: set[str] = set()
         self.block = "entry"
-        self._count = 0
+        self._count = self._block_start = 0
 
     def name(self) -> str:
         self._count += 1
@@ -63,7 +66,15 @@ class Code:
 
     def label(self, name: str) -> None:
         self.lines.append(f"{name}:")
-        self.block = name
+        self.block, self._block_start = name, len(self.lines)
+
+    def end_long_block(self) -> None:
+        """If this basic block is long, end it: by a branch that LLVM cannot know is never taken."""
+        if len(self.lines) - self._block_start > _LONGEST_BLOCK:
+            following = self.name()
+            empty = self.let("icmp eq i64 %start, %stop")
+            self.do(f"br i1 {empty}, label %done, label %{following}, !prof {_SELDOM}")
+            self.label(following)
 
     def call(self, result: str, function: str, *args: tuple[str, str]) -> str:
         self.declarations.add(f"declare {result} @{function}({', '.join(t for t, _ in args)})")
@@ -95,8 +106,7 @@ class Code:
     @contextmanager
     def seldom(self, condition: str) -> Iterator[None]:
         taken, end = self.name(), self.name()
-        weights = '!{!"branch_weights", i32 1, i32 20}'
-        self.do(f"br i1 {condition}, label %{taken}, label %{end}, !prof {weights}")
+        self.do(f"br i1 {condition}, label %{taken}, label %{end}, !prof {_SELDOM}")
         self.label(taken)
         yield
         self.do(f"br label %{end}")

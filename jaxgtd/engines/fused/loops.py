@@ -161,6 +161,16 @@ def module(stages: Stages, layout: Layout, architecture: str) -> Module:
     width = f'"min-legal-vector-width"="{32 * layout.lanes}"'
     attributes = f"nounwind alignstack(64) {width}"
     head = f"define void @advance({pointers}, i64 %start, i64 %stop) {attributes} {{"
-    text = "\n".join([*sorted(code.declarations), head, *code.lines, "  ret void", "}"])
+    text = "\n".join(
+        [
+            *sorted(code.declarations),
+            head,
+            *code.lines,
+            "  br label %done",
+            "done:",
+            "  ret void",
+            "}",
+        ]
+    )
     tiles = {"by_stream": layout.group, "by_run": layout.group * layout.setting_tiles}
     return Module(text, {s: n * loops.plan.vectors[s] * layout.lanes for s, n in tiles.items()})

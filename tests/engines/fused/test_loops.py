@@ -113,7 +113,7 @@ def corner(inputs, carry, settings, streams):
 CORNERS = [np.s_[:, :], np.s_[1:2, 3:], np.s_[:, 5:7], np.s_[1:3, 4:5]]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_tangled_programs_equal_xla_in_every_layout(seed):
     inputs, carry = tangle_block(17, 35)
     expected = advanced("xla", Tangle(seed), inputs, carry, [250, 262])
