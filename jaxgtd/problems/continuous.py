@@ -90,8 +90,9 @@ class Circle(Parameters):
     def discretise(self, nodes: int | None = None) -> FiniteProblem:
         """Return the trapezoid rule on equally spaced angles, as a finite problem.
 
-        The rule converges geometrically on smooth periodic functions. With the default nodes the
-        fixed point of a softmax of inverse temperature up to 10 is good to 1e-10.
+        The rule converges geometrically on smooth periodic functions. With the default nodes a
+        softmax's fixed point is good to 1e-10 while neither action is anywhere over 1,000 times as
+        likely as the other: with the default settings, up to inverse temperature 40.
         """
         nodes = nodes or max(64, int(np.ceil(16 / self.noise)))
         angles = 2 * np.pi * np.arange(nodes) / nodes

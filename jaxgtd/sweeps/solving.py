@@ -127,8 +127,8 @@ def _answer(plan: Plan, cells: list[Cell]) -> Answer:
         answer["free_directions"] = len(exact.solution(cell).free_directions)
         if cell.algorithm.controls:
             _control(answer, plan, cell)
-        if type(cell.learner) is SARSA:
-            answer["assumptions"] = _assumptions(plan, cells)
+    if type(cell.learner) is SARSA:
+        _attempt(answer, "assumptions", lambda: _assumptions(plan, cells))
     plain = dataclasses.replace(cell, sampling=Sampling())
     _mixing(answer, lambda: exact.mixing(plain))
     streams = {(each.sampling.kind, each.sampling.hold): each for each in cells}

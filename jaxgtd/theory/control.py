@@ -19,7 +19,6 @@ from jaxgtd.theory.roots import Local, Update, candidates, newton
 from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
 
 MOST_FEATURES = 512
-_STARTS = 8
 # A softmax that has all but dropped an action makes h vanish to rounding where it has no root.
 # So the search gives every action this much, and what it finds is then refined without.
 _EXPLORATION = 1e-6
@@ -44,6 +43,7 @@ class Root:
     judged: Floats
     jacobian: Floats
     # κ: the least real part among the eigenvalues of −J, in the directions that updates move.
+    # NaN if h jumps here, as it can where a greedy policy has a tie.
     contraction: float
 
     @property
@@ -143,6 +143,11 @@ class ControlTheory:
         length = np.linalg.norm(self.features[self.states], axis=2).max()
         return float((np.abs(self.rewards).max() or 1.0) * horizon / length)
 
+    @property
+    def _starts(self) -> int:
+        work = self.states.size * self.features.shape[2]
+        return 24 if work <= 400 else 6 if work <= 20_000 else 2
+
     @cached_property
     def roots(self) -> list[Root]:
         """Every root found from a fixed set of starts, stable ones first. There may be others."""
@@ -152,10 +157,9 @@ class ControlTheory:
         acting, slopes = self.policy(np.zeros(size))
         Chain(self.problem, acting).recurrent  # noqa: B018 - refuses two classes
         smooth = bool(slopes.any())
-        starts = _STARTS if self.states.size * size <= 20_000 else 1
         search = self._update(_EXPLORATION * smooth)
         found: list[Root] = []
-        for rough in candidates(search, rank, self._weight_scale, starts, smooth):
+        for rough in candidates(search, rank, self._weight_scale, self._starts, smooth):
             start = self.basis @ rough
             tolerance = 1e-6 * (np.linalg.norm(start) + self._weight_scale)
             try:
@@ -173,7 +177,13 @@ class ControlTheory:
     @property
     def crowded(self) -> bool:
         """Whether so many starts led to different roots that more are likely."""
-        return sum(root.stable for root in self.roots) > _STARTS // 2
+        return sum(root.stable for root in self.roots) > max(1, self._starts // 3)
+
+    def _jumps(self, weights: Floats, field: Field) -> bool:
+        nudge = 1e-8 * self._weight_scale * np.cos(np.arange(weights.size) ** 2.0)
+        smooth = np.linalg.norm(nudge) * (np.linalg.norm(field.jacobian) + np.linalg.norm(field.A))
+        sides = (self.field(weights + side * nudge).h - field.h for side in (1, -1))
+        return any(np.linalg.norm(change) > 1e3 * smooth for change in sides)
 
     def _root(self, weights: Floats) -> Root:
         field = self.field(weights)
@@ -189,6 +199,5 @@ class ControlTheory:
         spread, axes = np.linalg.eigh(solution.C)
         moved = axes[:, spread > RANK_TOLERANCE * spread[-1]]
         rates = np.linalg.eigvals(-moved.T @ field.jacobian @ moved).real
-        return Root(
-            solution, chain, weights, field.judged, field.jacobian, float(rates.min(initial=np.inf))
-        )
+        contraction = np.nan if self._jumps(weights, field) else float(rates.min(initial=np.inf))
+        return Root(solution, chain, weights, field.judged, field.jacobian, contraction)

@@ -12,6 +12,7 @@ from jaxgtd.theory.solution import RANK_TOLERANCE
 
 _NEWTON_STEPS, _FLOW_STEPS, _SETTLING_STEPS = 12, 50, 8
 _MIDPOINTS = 4
+_PATIENCE = 8  # starts in a row that find nothing new
 
 
 class Local(NamedTuple):
@@ -90,14 +91,15 @@ def flow(update: Update, weights: Floats) -> Floats | None:
 def candidates(
     update: Update, size: int, scale: float, starts: int, smooth: bool
 ) -> Iterator[Floats]:
-    """Yield distinct roots. The starts are fixed, and spread out to weights of norm `scale`."""
+    """Yield distinct roots. Up to `starts` places are tried, out to norm `scale`."""
     origin, found = np.zeros(size), list[Floats]()
     first = update(origin)
     near = float(norm(_solved(first.A, first.h))) or scale
     random = np.random.RandomState(0)
-    directions = random.standard_normal((starts, size))
-    lengths = np.geomspace(near, max(2 * near, scale), starts) / norm(directions, axis=1)
-    points = [origin, *(directions * lengths[:, None])]
+    points, far = [origin], max(2 * near, scale)
+    for length in itertools.islice(itertools.cycle([far / 2, far, far / 8, near]), starts // 2):
+        direction = random.standard_normal(size)
+        points += [sign * length * direction / norm(direction) for sign in (1, -1)]
 
     def tried(method: Callable[[Update, Floats], Floats | None], start: Floats) -> Iterator[Floats]:
         try:
@@ -109,14 +111,18 @@ def candidates(
             found.append(root)
             yield root
 
+    fruitless = 0
     for point in points:
-        yield from tried(flow if smooth else settle, point)
+        new = list(tried(flow if smooth else settle, point))
+        yield from new
+        if (fruitless := 0 if new else fruitless + 1) == _PATIENCE:
+            break
     # An unstable root tends to lie between two stable ones.
     between = [(a + b) / 2 for a, b in itertools.combinations(found, 2)]
     for point in [origin, *between[:_MIDPOINTS]]:
         yield from tried(newton, point)
     if smooth:
         yield from tried(settle, origin)
-    for point in points[1:]:
+    for point in points[1 : 1 + _PATIENCE]:
         if not found:
             yield from tried(newton, point)

@@ -52,9 +52,7 @@ def follow(plan: Plan, inverse_temperatures: np.ndarray) -> Branch:
     return Branch(inverse_temperatures, *map(np.array, zip(*found, strict=True)))
 
 
-def _exponents_within(
-    rates: xr.Dataset, chosen: np.ndarray, least: float, most: float
-) -> Judgement:
+def exponents_within(rates: xr.Dataset, chosen: np.ndarray, least: float, most: float) -> Judgement:
     numbers = np.transpose([rates[name].values[chosen] for name in ("exponent", "low", "high")])
     worst = criteria.all_of(judging.bounded(row, "", least, most) for row in numbers)
     betas = rates.inverse_temperature.values[chosen.any(axis=1)]
@@ -120,7 +118,7 @@ def check_stability(study: Study) -> list[Finding]:
     figure = _figure(study, rates, branch, certified)
     shared = {"expected": SUPPORTED, "figure": figure, "sweeps": ("map",), "quantity": "exponent"}
     return [
-        _exponents_within(rates, outlasting, -math.inf, -1 + _TOLERANCE).finding(
+        exponents_within(rates, outlasting, -math.inf, -1 + _TOLERANCE).finding(
             "sarsa-6a",
             claim="SARSA converges at inverse temperatures far past Assumption 2.",
             criterion="In each cell past that edge with only one fixed point found and"
@@ -128,7 +126,7 @@ def check_stability(study: Study) -> list[Finding]:
             details=[f"Assumption 2 holds up to {certified:.3g}.", *contested],
             **shared,
         ),
-        _exponents_within(rates, unstable, -_TOLERANCE, math.inf).finding(
+        exponents_within(rates, unstable, -_TOLERANCE, math.inf).finding(
             "sarsa-6b",
             claim="It stops converging to that fixed point where κ turns negative.",
             criterion=f"In each cell with κ < 0 and those step sizes, the exponent is above"

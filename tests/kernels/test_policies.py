@@ -1,0 +1,75 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.optimize import brentq
+from scipy.special import logsumexp, softmax
+
+from jaxgtd import kernels
+
+
+def test_softmax_by_hand_and_at_its_extremes():
+    np.testing.assert_allclose(
+        kernels.softmax_policy(jnp.log(jnp.array([1.0, 3.0])), 2.0), [0.1, 0.9], 1e-6
+    )
+    assert kernels.softmax_policy(jnp.array([1e4, 0.0]), 100.0).tolist() == [1, 0]
+    assert kernels.softmax_policy(jnp.array([1e4, -7.0]), 0.0).tolist() == [0.5, 0.5]
+
+
+def test_greedy_ties_share_the_probability():
+    values = jnp.array([2.0, -1.0, 2.0, 0.0])
+    assert kernels.greedy_policy(values).tolist() == [0.5, 0, 0.5, 0]
+    np.testing.assert_allclose(
+        kernels.epsilon_greedy_policy(values, 0.2), [0.45, 0.05, 0.45, 0.05], 1e-6
+    )
+
+
+def test_epsilon_softmax_mixes_in_the_uniform_policy():
+    found = kernels.epsilon_softmax_policy(jnp.log(jnp.array([1.0, 3.0])), 2.0, 0.5)
+    np.testing.assert_allclose(found, [0.3, 0.7], 1e-6)
+
+
+def test_softmax_lipschitz_constant_holds_and_is_attained():
+    random, beta = np.random.RandomState(0), 3.0
+    features = random.standard_normal((2000, 3, 2)).astype("float32")
+    features[0] = [[1, 0], [-1, 0], [-1, 0]]
+    weights = 0.3 * random.standard_normal((2000, 2)).astype("float32")
+    weights[0] = np.log(2) / (2 * beta), 0  # the first action then has probability ½
+    slope = jax.jacfwd(lambda w, rows: kernels.softmax_policy(rows @ w, beta))
+    steepest = np.linalg.norm(jax.jit(jax.vmap(slope))(weights, features), axis=2).max(axis=1)
+    spread = np.linalg.norm(features[:, :, None] - features[:, None], axis=3).max(axis=(1, 2))
+    shares = steepest / kernels.softmax_lipschitz(beta, spread)
+    assert shares.max() == pytest.approx(1, abs=1e-5) == shares[0]
+
+
+def mellowmax_by_root_finder(values, omega):
+    scaled = omega * (values - values.max())
+    if -scaled.min() < 1e-6:  # the root is then ½, and the equation is lost in rounding
+        return softmax(scaled / 2)
+    target = np.log1p(np.expm1(scaled).mean())
+    share = brentq(lambda s: softmax(s * scaled) @ scaled - target, 0, 1, xtol=1e-300)
+    return softmax(share * scaled)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "actions", "tolerance"),
+    [("float32", 2, 1e-5), ("float32", 18, 1e-5), ("float64", 5, 1e-9)],
+)
+def test_mellowmax_matches_a_root_finder(dtype, actions, tolerance):
+    random = np.random.RandomState(actions)
+    values = random.standard_normal((400, actions))
+    values[::4] = values[::4].round()  # ties, at the top too
+    values[1::8, 1:] = values[1::8, 1:2]  # all but one alike
+    values[2::8] *= 10.0 ** random.uniform(-4, 4, (50, actions))  # gaps of very different sizes
+    values[3] = 7.0
+    values, omegas = values.astype(dtype), np.geomspace(1e-8, 1e8, 400).astype(dtype)
+    with jax.enable_x64(dtype == "float64"):
+        found = np.asarray(jax.jit(jax.vmap(kernels.mellowmax_policy))(values, omegas))
+    expected = [*map(mellowmax_by_root_finder, values.astype(float), omegas.astype(float))]
+    np.testing.assert_allclose(found, expected, atol=tolerance)
+
+
+def test_mellowmax_policy_has_the_mellowmax_as_its_mean_value():
+    values = np.array([1.0, 0.0, -2.0])
+    mean = np.asarray(jax.jit(kernels.mellowmax_policy)(values, 2.0)) @ values
+    assert mean == pytest.approx((logsumexp(2 * values) - np.log(3)) / 2, abs=1e-6)
