@@ -9,9 +9,11 @@ from jaxgtd.algorithms import TD
 from jaxgtd.errors import Unavailable
 from jaxgtd.problems.continuous import Circle
 from jaxgtd.problems.finite import FiniteProblem
+from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.sweeps import premises
 from jaxgtd.sweeps.cells import Cell
-from jaxgtd.sweeps.linearising import ControlModel, LinearModel, Model, with_ratio
+from jaxgtd.sweeps.linearising import LinearModel, with_ratio
+from jaxgtd.sweeps.models import ControlModel, Model, SaddleModel
 from jaxgtd.sweeps.outlooks import Caution, Outlook, schedule_of
 from jaxgtd.sweeps.plan import Plan
 from jaxgtd.theory.curves import Schedule, exact_errors
@@ -63,13 +65,14 @@ class Forecast:
             if cell.algorithm.controls:
                 premises.check_root(limits)
                 self._models[key] = ControlModel(limits, cell.learner.bootstrap, self.budget)
+            elif isinstance(cell.problem, SaddleProblem):
+                self._models[key] = SaddleModel(cell, limits, self.budget)
             else:
                 learner = with_ratio(cell.learner, ratio)
                 self._models[key] = LinearModel(cell, learner, limits, self.budget)
         model = outlook.model = self._models[key]
         if model.contraction >= 0:
-            limit = model.limit if isinstance(model, LinearModel) else limits.roots[0].weights
-            outlook.room = premises.room(cell, limits, limit)
+            outlook.room = premises.room(cell, limits, model.limit)
         return model
 
     def note_cautions(self) -> None:
@@ -147,6 +150,8 @@ class Forecast:
 def _check_exact(outlook: Outlook) -> None:
     """Refuse a cell whose runs the recursion does not describe exactly."""
     model, cell = outlook.model, outlook.cell
+    if isinstance(model, SaddleModel):
+        raise Unavailable("it is not computed for a saddle problem.")
     if not isinstance(model, LinearModel):
         raise Unavailable("a learner that chooses its actions is not linear.")
     if not isinstance(cell.problem, FiniteProblem) and type(cell.problem) is not Circle:

@@ -1,4 +1,4 @@
-"""A cell's learner near its limit, in the terms that `theory` predicts from."""
+"""A linear learner on a finite problem: its sample matrices, and the moments that they move."""
 
 import dataclasses
 from functools import cached_property
@@ -12,113 +12,12 @@ from jaxgtd.kernels import Transition
 from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.exact import Limits
-from jaxgtd.theory.asymptotes import Linearisation
+from jaxgtd.sweeps.models import FixedPointModel, long_run, pay, visible
 from jaxgtd.theory.floors import Settled, settle, stable_step
-from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, Process, essential
+from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, Process
 from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
-from jaxgtd.theory.streams import Stream, covariance_cost, edge_stream, pair_stream
+from jaxgtd.theory.streams import Stream, covariance_cost, edge_stream
 from jaxgtd.theory.work import CALL, PRODUCT, Budget
-
-_MOST_ENTRIES = 40_000_000  # in an array with a row or a matrix for each sample
-_ROUNDING = 1e-10
-
-
-def _spend(budget: Budget, operations: float, entries: int, purpose: str) -> None:
-    budget.spend(operations if entries <= _MOST_ENTRIES else np.inf, purpose)
-
-
-def _measured(solution: Solution) -> Floats:
-    """Return orthonormal rows for the directions that count in the distance to the solutions."""
-    free = solution.free_directions
-    if len(free) == len(solution.A):
-        raise Unavailable("A is 0, so all weights are solutions.")
-    return np.linalg.svd(free)[2][len(free) :] if len(free) else np.eye(len(solution.A))
-
-
-class Model(Linearisation):
-    """The mean update comes at once. The noise is paid for from `budget`, when it is asked for."""
-
-    # How far the limit of the mean update is from θ*, squared: 0 for every built-in learner.
-    miss = 0.0
-    extragradient = False
-
-    def __init__(
-        self, matrix: Floats, inputs: Floats, solution: Solution, noisy: bool, budget: Budget
-    ) -> None:
-        self.solution, self.directions = solution, _measured(solution)
-        self.basis = essential(matrix[None], inputs, self.directions)
-        super().__init__(self.basis.T @ matrix @ self.basis, len(self.directions), noisy, budget)
-
-    @cached_property
-    def wanders(self) -> bool:
-        """Whether samples move θ along the set of solutions, so that its limit is random."""
-        free, moments = self.solution.free_directions, self.solution.C
-        return bool(np.trace(free @ moments @ free.T) > RANK_TOLERANCE**0.5 * np.trace(moments))
-
-    def release(self) -> None:
-        """Let go of the large arrays that a test of stability made."""
-
-    def _covariance(self) -> Floats:
-        raise NotImplementedError
-
-    @cached_property
-    def _reduced_covariance(self) -> Floats:
-        return self.basis.T @ self._covariance() @ self.basis
-
-    def covariance(self) -> Floats:
-        return self._reduced_covariance
-
-    def _long_run(self, stream: Stream, noise: Floats) -> Floats:
-        noise = noise - stream.law @ noise
-        covariance = stream.covariance(noise, stream.echoes(noise))
-        if np.trace(covariance) <= _ROUNDING * stream.law @ (noise**2).sum(axis=1):
-            raise Cancelling("the noise cancels over time, so the error falls faster than usual.")
-        return covariance
-
-
-class Cancelling(Exception):
-    """Γ is 0 although the samples disagree, as on a cycle. No rate here holds then."""
-
-
-def _noisy(errors: Floats, *sizes: Floats) -> bool:
-    return bool(np.abs(errors).max() > _ROUNDING * max(np.abs(size).max() for size in sizes))
-
-
-class ControlModel(Model):
-    """SARSA, Expected SARSA or Q-learning. A holds the policy's response to the weights."""
-
-    def __init__(self, limits: Limits, bootstrap: str, budget: Budget) -> None:
-        self.root, self.bootstrap = limits.roots[0], bootstrap
-        root, problem = self.root, limits.chain.problem
-        edges, values = problem.edges, problem.action_features @ root.weights
-        ahead = values if bootstrap == "sampled" else (root.judged * values).sum(1, keepdims=True)
-        # [edge, next action], or [edge, 1] where the next action does not matter.
-        self.errors = (edges.reward - values[edges.state, edges.action])[:, None]
-        self.errors = self.errors + problem.edge_discounts[:, None] * ahead[edges.next_state]
-        noisy = _noisy(self.errors[root.chain.edge_law > 0], values, edges.reward)
-        super().__init__(
-            -root.jacobian, np.zeros((0, root.weights.size)), root.solution, noisy, budget
-        )
-
-    def _covariance(self) -> Floats:
-        chain, size = self.root.chain, self.root.weights.size
-        problem, samples = chain.problem, self.errors.size
-        cost = covariance_cost(samples, problem.states * self.errors.shape[1], size)
-        _spend(self.budget, cost, samples * size, "the noise's covariance")
-        if self.bootstrap == "sampled":
-            stream, edge, action = pair_stream(chain)
-        else:
-            stream, edge = edge_stream(chain, False, 0.0)
-            kept = np.flatnonzero(stream.law)
-            stream, edge, action = stream.only(kept), edge[kept], 0 * kept
-        features = problem.action_features[problem.edges.state[edge], problem.edges.action[edge]]
-        return self._long_run(stream, self.errors[edge, action, None] * features)
-
-    def pull(self) -> Floats:
-        raise Unavailable("the bias that the step leaves in an average is not known for control.")
-
-    def start(self) -> Floats:
-        raise Unavailable("the bias that the start leaves in an average is not known for control.")
 
 
 def mean_matrices(learner: Any, solution: Solution) -> tuple[Floats, Floats]:
@@ -135,7 +34,7 @@ def mean_matrices(learner: Any, solution: Solution) -> tuple[Floats, Floats]:
     return matrix, np.vstack([corrected * identity, ratio * identity])
 
 
-class LinearModel(Model):
+class LinearModel(FixedPointModel):
     """A learner that states its sample matrices, on a finite problem."""
 
     def __init__(self, cell: Cell, learner: Any, limits: Limits, budget: Budget) -> None:
@@ -151,14 +50,14 @@ class LinearModel(Model):
             values, edges = self.problem.features @ solution.fixed_point, self.problem.edges
             errors = edges.reward + self.problem.edge_discounts * values[edges.next_state]
             self.errors = self.problem.edge_ratios * (errors - values[edges.state])
-            noisy = _noisy(self.errors[self.chain.edge_law > 0], values, edges.reward)
+            noisy = visible(self.errors[self.chain.edge_law > 0], values, edges.reward)
             super().__init__(matrix, (self.lift @ solution.C).T, solution, noisy, budget)
             return
         stream, matrices, offsets = self._samples
         matrix, offset = np.tensordot(stream.law, matrices, 1), stream.law @ offsets
         self.limit = np.linalg.lstsq(matrix, offset, rcond=RANK_TOLERANCE)[0]
         seen = stream.law > 0
-        noisy = _noisy((offsets - matrices @ self.limit)[seen], offsets, matrices @ self.limit)
+        noisy = visible((offsets - matrices @ self.limit)[seen], offsets, matrices @ self.limit)
         super().__init__(matrix, np.vstack([offsets[seen], self.limit]), solution, noisy, budget)
         miss = float(solution.squared_error(self.limit[: cell.features]))
         self.miss = miss if miss > 1e-14 * (self.limit @ self.limit) else 0.0
@@ -174,7 +73,7 @@ class LinearModel(Model):
         size = self.cell.features * (1 if isinstance(self.learner, TD) else 2)
         # The matrices are kept, so their price is high enough to bound the memory too.
         cost = 600 * CALL + count * (40 * CALL + 500 * size**2 + 15 * PRODUCT * size**3)
-        _spend(self.budget, cost, count * size**2, "a matrix for each sample")
+        pay(self.budget, cost, count * size**2, "a matrix for each sample")
         edges, (stream, kept) = problem.edges, self._edges
         columns = edges.state, edges.next_state, edges.reward, problem.edge_ratios
         stream, first = stream.merged(np.column_stack(columns)[kept])
@@ -215,13 +114,13 @@ class LinearModel(Model):
         nodes = 1 if self.cell.sampling.independent else problem.states
         count, size = problem.edges.state.size, self.cell.features
         cost = covariance_cost(count, nodes, size)
-        _spend(self.budget, cost, count * size, "the noise's covariance")
+        pay(self.budget, cost, count * size, "the noise's covariance")
         if self.lift is None:
-            return self._long_run(self._recurring[0], self._recurring[2])
+            return long_run(self._recurring[0], self._recurring[2])
         stream, edge = self._edges
         kept = np.flatnonzero(stream.law)
         noise = self.errors[edge[kept], None] * problem.features[problem.edges.state[edge[kept]]]
-        return self.lift @ self._long_run(stream.only(kept), noise) @ self.lift.T
+        return self.lift @ long_run(stream.only(kept), noise) @ self.lift.T
 
     @cached_property
     def _pull(self) -> Floats:
@@ -233,8 +132,8 @@ class LinearModel(Model):
         self.budget.spend(cost, "the bias of an average")
         own = stream.law[:, None] * noise
         pull = -np.einsum("iab,ib->a", matrices, stream.echoes(noise) + self.extragradient * own)
-        visible = _noisy(self.inverse @ (pull @ self.basis), self.inverse @ self.basis.T @ own.T)
-        return pull @ self.basis * visible
+        kept = visible(self.inverse @ (pull @ self.basis), self.inverse @ self.basis.T @ own.T)
+        return pull @ self.basis * kept
 
     def pull(self) -> Floats:
         return self._pull

@@ -9,16 +9,15 @@ import numpy as np
 
 from jaxgtd.errors import Unavailable
 from jaxgtd.sweeps.cells import Cell
-from jaxgtd.sweeps.linearising import Cancelling, LinearModel, Model
+from jaxgtd.sweeps.linearising import LinearModel
+from jaxgtd.sweeps.models import Cancelling, Model
 from jaxgtd.sweeps.premises import steps_of
 from jaxgtd.theory.asymptotes import Asymptote, asymptote, noiseless
 from jaxgtd.theory.curves import Schedule
 from jaxgtd.theory.floors import Settled
 
 _FIRST_ORDER = "the constant holds to first order in the step size."
-_SCATTERED = (
-    "the projection is active at the limit: the step scatters the weights to the ball's edge."
-)
+_SCATTERED = "the projection is active at the limit: the step scatters the weights to the edge."
 
 
 class Caution(NamedTuple):
@@ -81,6 +80,10 @@ class Outlook:
         first, *rest = dict.fromkeys(filter(None, self.reasons)) or [""]
         return " ".join([first, *(text[0].upper() + text[1:] for text in rest)])
 
+    @property
+    def _projects(self) -> bool:
+        return self.cell.algorithm.radius is not None or self.room < math.inf
+
     def refuse(self, reason: object) -> None:
         self.model, self.reasons = None, [str(reason)]
 
@@ -92,7 +95,7 @@ class Outlook:
         return self.cautions[-1]
 
     def _diverges(self, fault: str, share: float = math.nan) -> None:
-        ending = "diverges" if self.cell.algorithm.radius is None else "cannot converge"
+        ending = "cannot converge" if self._projects else "diverges"
         self.refuse(
             self._caution(f"{fault}, so {type(self.cell.learner).__name__} {ending}", share)
         )
@@ -112,7 +115,7 @@ class Outlook:
         schedule, (safe, unsafe) = schedule_of(self.cell), _step_limits(model)
         if schedule.at(self.cell.steps - 1) > unsafe:
             return self._diverges("the step is unstable in the mean", safe / schedule.at(0))
-        if self.cell.algorithm.radius is None and _overshoots(model, schedule, unsafe):
+        if not self._projects and _overshoots(model, schedule, unsafe):
             fault = "the first steps are unstable, and the error grows over a millionfold"
             self._caution(f"{fault} unless the offset is raised", safe / schedule.at(0))
         if steps.decay and not steps.converge:

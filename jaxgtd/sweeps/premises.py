@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxgtd.algorithms import SARSA, ExpectedSARSA, QLearning
+from jaxgtd.algorithms import GDA, SARSA, ExpectedSARSA, QLearning
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.saddle import SaddleProblem
+from jaxgtd.problems.saddle import Ball, Domain, SaddleProblem
 from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.exact import Limits
 from jaxgtd.theory.asymptotes import Steps
@@ -28,8 +28,6 @@ def _changes_update(kind: type) -> bool:
 
 def check_kind(cell: Cell) -> None:
     algorithm, learner, name = cell.algorithm, cell.learner, type(cell.learner).__name__
-    if isinstance(cell.problem, SaddleProblem):
-        raise Unavailable("nothing is predicted for a saddle problem.")
     if not algorithm.has_step_size:
         raise Unavailable(f"{name} takes no steps, and the theory is of learners that do.")
     if cell.task.fixed_point is not None:
@@ -43,7 +41,10 @@ def check_kind(cell: Cell) -> None:
     second = getattr(learner, "second_step_size", None)
     if cell.step_size.schedule is not None or getattr(second, "schedule", None) is not None:
         raise Unavailable("the step follows a schedule of its own, not a power of t.")
-    if algorithm.controls:
+    if isinstance(cell.problem, SaddleProblem):
+        if not isinstance(learner, GDA) or _changes_update(type(learner)):
+            raise Unavailable(f"{name} is not plain gradient descent-ascent.")
+    elif algorithm.controls:
         if not isinstance(learner, SARSA | ExpectedSARSA | QLearning) or _changes_update(
             type(learner)
         ):
@@ -97,8 +98,22 @@ def check_root(limits: Limits) -> None:
             raise Unavailable("actions tie at the fixed point, so the greedy target has a kink.")
 
 
+def _depth(point: np.ndarray, domain: Domain) -> float:
+    if domain is None:
+        return math.inf
+    if isinstance(domain, Ball):
+        return float(domain.radius - np.linalg.norm(point))
+    return float(np.minimum(point - domain.low, domain.high - point).min())
+
+
 def room(cell: Cell, limits: Limits, limit: np.ndarray) -> float:
-    """Return how far inside the ball the limit lies."""
+    """Return how far the limit lies from where a projection would act."""
+    if isinstance(problem := cell.problem, SaddleProblem):
+        x, y = np.split(limit, [problem.x_size])
+        depth = min(_depth(x, problem.x_domain), _depth(y, problem.y_domain))
+        if depth <= 1e-9 * np.linalg.norm(limit):
+            raise Unavailable("the projection is active at the limit, on a domain's edge.")
+        return depth
     if (radius := cell.algorithm.radius) is None:
         return math.inf
     weights, rest = limit[: cell.features], limit[cell.features :]

@@ -15,6 +15,7 @@ from jaxgtd.algorithms import BUILT_IN, GTD2, SARSA, TD
 from jaxgtd.cli.predicting import print_prediction
 from jaxgtd.kernels import Transition
 from jaxgtd.problems import Circle
+from jaxgtd.problems.saddle import saddle_problem
 from jaxgtd.sweeps import predicting
 from jaxgtd.sweeps.description import describe
 from jaxgtd.sweeps.forecasts import forecast_variables
@@ -286,6 +287,30 @@ def test_transient_states_and_repeated_features_change_no_constant():
     assert np.isfinite(plain.constant[:2]).all()
 
 
+def test_weights_that_wander_among_the_solutions_have_only_a_curve():
+    # A's first row vanishes, though its samples' do not. The other is (−5/3, 1)/3.
+    problem = {"transitions": np.tile(np.eye(3), (3, 1, 1)), "target": np.eye(3)[[1, 1, 1]]}
+    problem |= {"features": [[1, 0], [2, 0], [0, 1]], "rewards": [0, 0, 1], "discount": 5 / 6}
+    found = predict(problem=problem, algorithm="gtd2", checkpoints=[0, 50])
+    assert "among the solutions" in found.reason.item() and found.exponent.isnull()
+    assert float(found.squared_error[0]) == pytest.approx(1 / (1 + (5 / 3) ** 2))
+
+
+@pytest.mark.parametrize(
+    ("sampler", "inflation"), [({}, 4), ({"kind": "iid"}, 1), ({"hold": 0.5}, 9)]
+)
+def test_a_saddle_problem_of_two_running_means(sampler, inflation):
+    # Samples ±1 with correlation c at lag 1 have the long-run variance (1 + c)/(1 − c).
+    def objective(x, y, sample):
+        return ((x - sample) ** 2 - (y - 2 * sample) ** 2).sum() / 2
+
+    chain = np.array([[0.8, 0.2], [0.2, 0.8]])
+    problem = saddle_problem(objective, np.array([1.0, -1.0]), chain, x_size=1, y_size=1)
+    steps = {"scale": 1, "power": 1}
+    found = predict(problem=problem, algorithm="gda", sampler=sampler, step_size=steps)
+    assert found.exponent == -1 and float(found.constant) == pytest.approx(5 * inflation)
+
+
 def test_a_users_learner_needs_only_its_sample_matrices():
     shared = {"problem": EPISODES, "step_size": {"scale": 3, "power": 1, "offset": 5}}
     # Its own last coordinate is slow, but the weights never feel it.
@@ -373,7 +398,7 @@ TWO_ROOTS = {
         ({"problem": "ring", "algorithm": "q_learning"}, "tie"),
         ({"problem": TWO_ROOTS, "algorithm": SARSA(inverse_temperature=5)}, "2 stable fixed"),
         ({"problem": "mountain_car", "algorithm": "sarsa"}, "no exact solution"),
-        ({"problem": {"name": "wang", "states": 4, "size": 1}, "algorithm": "gda"}, "saddle"),
+        ({"problem": {"name": "wang", "states": 4, "radius": 0.1}, "algorithm": "gda"}, "edge"),
     ],
 )
 def test_where_the_theory_does_not_apply_nothing_is_predicted(changes, reason):

@@ -104,6 +104,15 @@ def test_fitted_sarsa_meets_the_constant_only_with_the_policys_feedback(monkeypa
         assert_matches_prediction(result, jaxgtd.predict(sweep))
 
 
+def test_descent_ascent_meets_its_constant():
+    sweep = {"steps": 3000, "seeds": 4096, "checkpoints": [3000], "metrics": ["squared_error"]}
+    sweep |= {"problem": {"name": "wang", "states": 6, "size": 2}, "algorithm": "gda"}
+    sweep |= {"step_size": {"scale": 1.5, "power": 1, "offset": 10}}
+    assert_matches_prediction(result := jaxgtd.run(sweep))
+    with pytest.raises(AssertionError, match="does not hold"):
+        assert_matches_prediction(result, jaxgtd.predict(sweep | {"sampler": "iid"}))
+
+
 def test_the_example_guards_its_rates():
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "test_my_rate.py"))
     tests = [test for name, test in example.items() if name.startswith("test_")]
