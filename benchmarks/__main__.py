@@ -25,7 +25,7 @@ SECTIONS = {
 class Settings(NamedTuple):
     device: str
     quick: bool
-    seconds: float  # of each timed run of a contender
+    seconds: float  # of each timed run of a baseline
     repeats: int
 
 
@@ -42,7 +42,7 @@ def main(argv=None):
         device = jax.devices(options.device)[0]
     except RuntimeError:
         parser.error('JAX finds no GPU. Install it with: pip install ".[cuda,benchmark]"')
-    settings = Settings(options.device, options.quick, *((0, 1) if options.quick else (1.5, 3)))
+    settings = Settings(options.device, options.quick, *((0, 1) if options.quick else (1.0, 2)))
     about, sections = machine.describe(options.device), {}
     options.out.mkdir(parents=True, exist_ok=True)
     print(f"{machine.caption(about)}\n")

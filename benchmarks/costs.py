@@ -39,14 +39,14 @@ def _as_users_do(sweep):
     return {key: value for key, value in sweep.items() if key not in ("metrics", "checkpoints")}
 
 
-def _compared(settings, calls, repeats=None):
+def _compared(settings, calls):
     """Time calls of `jaxgtd.run`, given as (sweep, options), once a short run has compiled each."""
     functions = {}
     for name, (sweep, options) in calls.items():
         run = partial(jaxgtd.run, **{"device": settings.device, **options})
         run({**sweep, "steps": 2, "checkpoints": [2]})
         functions[name] = partial(run, sweep)
-    times = fastest(functions, repeats or settings.repeats)
+    times = fastest(functions, settings.repeats)
     first = next(iter(times.values()))
     return [{"sweep": name, "seconds": t, "× the first": t / first} for name, t in times.items()]
 
@@ -56,7 +56,7 @@ def threads(settings):
         return [Table("Two cores against one", [{"skipped": "there is only one core"}])]
     calls = {
         f"fused on {count} thread{'s' * (count > 1)}": (
-            _sweep(settings, 3e8),
+            _sweep(settings, 5e8),
             {"engine": "fused", "device": "cpu", "threads": count},
         )
         for count in (2, 1)
@@ -72,7 +72,7 @@ def metrics(settings):
             "the default metrics at 60 checkpoints": (_as_users_do(bare), {}),
             "the same, saved to a folder": (_as_users_do(bare), {"out": folder, "fresh": True}),
         }
-        rows = _compared(settings, calls, min(settings.repeats, 2))
+        rows = _compared(settings, calls)
     for before, row in pairwise(rows):
         row["added (s)"] = row["seconds"] - before["seconds"]
         row["added share (%)"] = 100 * row["added (s)"] / row["seconds"]
@@ -87,7 +87,7 @@ def scaling(settings):
         "ten times the steps": ({**sweep, "steps": 10 * sweep["steps"]}, {}),
         "ten times the seeds": ({**sweep, "seeds": 10 * sweep["seeds"]}, {}),
     }
-    return [Table("Ten times the work", _compared(settings, calls, 1))]
+    return [Table("Ten times the work", _compared(settings._replace(repeats=1), calls))]
 
 
 def _peak(sweep, device):

@@ -9,10 +9,10 @@ from jaxgtd.kernels import alias_table
 def alias_tables(chances):
     """Return each slot's chance of its own outcome, and its other outcome, for rows of laws."""
     slots = np.stack([alias_table(law) for law in chances.reshape(-1, chances.shape[-1])])
-    keep, other = slots[..., 0] / 2**32, slots[..., 2]
-    return keep.reshape(chances.shape).astype(np.float32), other.reshape(chances.shape).astype(
-        np.int32
-    )
+    threshold, below, above = np.moveaxis(slots, -1, 0).reshape(3, *chances.shape)
+    first = below == np.arange(chances.shape[-1])  # either side may be the slot's own
+    keep = np.where(first, threshold / 2**32, 1 - threshold / 2**32)
+    return keep.astype(np.float32), np.where(first, above, below).astype(np.int32)
 
 
 def behaviour_tables(mdp):
