@@ -86,7 +86,9 @@ def metrics_of(result: xr.Dataset) -> list[str]:
     curves = [
         str(name)
         for name, variable in result.data_vars.items()
-        if {"seed", "step"} <= set(variable.dims) and "feature" not in variable.dims
+        if {"seed", "step"} <= set(variable.dims)
+        and "feature" not in variable.dims
+        and name != "nearest_fixed_point"  # a label, which has no mean or rate
     ]
     listed = [name for name in str(result.attrs.get("metrics", "")).split() if name in curves]
     return list(dict.fromkeys(listed + curves))
