@@ -39,7 +39,12 @@ class Mixing:
             return 1.0
         if self.hold > 0 and self.chain.recurrent.size > DENSE_STATES:
             raise Unavailable(f"with `hold` it needs at most {DENSE_STATES:,} states.")
-        return min(1.0, float(np.abs(self.hold + (1 - self.hold) * self.chain.eigenvalues).max()))
+        values = self.chain.eigenvalues
+        one_each = np.count_nonzero(self.chain.edge_law) == self.chain.recurrent.size
+        if self.hold > 0 and (self.samples_are_states or one_each):
+            # A 0 stands in for the eigenvalue 1. It is real only with more samples than states.
+            values = np.delete(values, np.abs(values).argmin())
+        return min(1.0, float(np.abs(self.hold + (1 - self.hold) * values).max(initial=0)))
 
     def time(self, tolerance: float = 0.5) -> float:
         """Return τ(η): the fewest steps after which any sample's successor is within η in L¹.

@@ -1,0 +1,157 @@
+"""Claims 4 and 5: Lemma 1, Theorem 1, Proposition 1, and the order of Theorem 2."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from jaxgtd.studies.criteria import Judgement, all_of, lies_under, within
+from jaxgtd.studies.gtd import figures
+from jaxgtd.studies.gtd.rates import is_of_order
+from jaxgtd.studies.gtd.runs import LEVEL, Schedule, schedules, with_constants
+from jaxgtd.studies.study import NOT_SUPPORTED, SUPPORTED, Finding, Study
+from jaxgtd.sweeps.cells import Cell
+from jaxgtd.sweeps.plan import Plan
+from jaxgtd.theory.gtd_constants import gtd_constants, proposition_1
+
+THEOREM_2 = "bound_estimation_error_wang_theorem_2"
+
+
+def _under(found: list[Schedule], name: str, level: float | None) -> tuple[Judgement, str]:
+    judged, counts = [], []
+    for label, _, runs in found:
+        bound, largest = runs[f"bound_gap_{name}"], runs[f"{name}_largest_error"]
+        judged.append(lies_under(runs["gap"], bound, largest=largest, level=level).named(label))
+        counts.append((int((bound >= largest).sum()), int(bound.notnull().sum())))
+    vacuous, given = map(sum, zip(*counts, strict=True))
+    return all_of(judged), f"It is vacuous at {vacuous:,} of {given:,} checkpoints in all."
+
+
+def _gap_figure(found: list[Schedule]) -> Figure:
+    figure, axes = figures.panels(1, 3, sharey=True)
+    blue, red = figures.COLOURS[:2]
+    for (name, _, runs), ax in zip(found, axes, strict=True):
+        cell = runs.sel(algorithm="gtd2").isel(off_policy=1)
+        figures.draw_mean(ax, cell["gap"], blue, label="mean gap")
+        figures.draw(
+            ax, cell["bound_gap_wang_lemma_1"], color=blue, linestyle="--", label="Lemma 1"
+        )
+        figures.draw(
+            ax, cell["gap"].quantile(LEVEL, "seed"), color=red, label=f"{LEVEL:.0%} quantile"
+        )
+        theorem = cell["bound_gap_wang_theorem_1"]
+        figures.draw(ax, theorem, color=red, linestyle="--", label="Theorem 1")
+        largest = float(cell["wang_lemma_1_largest_error"])
+        ax.axhline(largest, color="0.2", linestyle=":", label="no gap is greater")
+        ax.set_title(f"GTD2 off policy, α = {name}", size=11)
+        ax.set_xlabel("horizon" if name == "c/√T" else "updates")
+    return figures.legend(figure)
+
+
+def _lipschitz(plan: Plan, cell: Cell, gtd2: bool) -> list[tuple[float, float]]:
+    """Return L₁ and L₂ from the samples, and then from Proposition 1."""
+    chain, solution = plan.exact.chain(cell.problem), plan.exact.solution(cell)
+    exact = gtd_constants(chain, solution, cell.learner.radius, gtd2)
+    m = solution.C if gtd2 else np.eye(cell.features)
+    return [(exact.L1, exact.L2), proposition_1(chain, exact.D, m)]
+
+
+def _proposition(study: Study) -> Finding:
+    plan = study.plan("features")
+    cells = [cell for cell in plan.cells if cell.case.name == "norm"]
+    norms, judged = [plan.layout.labels(cell)["feature_scale"] for cell in cells], []
+    figure, axes = figures.panels(1, 2)
+    for name, colour in zip(("GTD", "GTD2"), figures.COLOURS, strict=False):
+        found = np.array([_lipschitz(plan, cell, name == "GTD2") for cell in cells])
+        for ax, shown, (true, printed) in zip(axes, ("L₁", "L₂"), found.T, strict=True):
+            ax.plot(norms, true, "o-", color=colour, label=f"{name}, exact")
+            ax.plot(norms, printed, "--", color=colour, label=f"{name}, Proposition 1")
+            ax.set(xlabel="the features' norm", ylabel=shown)
+            least = int(np.argmin(printed / true))
+            ratio = printed[least] / true[least]
+            detail = (
+                f"{name}'s {shown} is {true[least]:.3g} at norm {norms[least]:g}, where"
+                f" Proposition 1 gives {printed[least]:.3g}."
+            )
+            judged.append(within(ratio, ratio, ratio, least=1.0)._replace(details=(detail,)))
+    return all_of(judged).finding(
+        "gtd-4c",
+        claim="Proposition 1 bounds the Lipschitz constants L₁ and L₂.",
+        criterion="It is at least the exact constant, at every norm of the features.",
+        expected=NOT_SUPPORTED,
+        quantity="the least ratio to the exact constant",
+        figure=study.save(figures.legend(figure, 4), "constants"),
+        sweeps=("features",),
+    )
+
+
+def check_gap_bounds(study: Study) -> list[Finding]:
+    found = schedules(study)
+    figure = study.save(_gap_figure(found), "bounds")
+    experiment = with_constants(study, "experiment").isel(replay=0, drop=True)
+    found.append(Schedule("The paper's experiment", "experiment", experiment))
+    findings = []
+    for id, name, bound, level, what in (
+        ("gtd-4a", "Lemma 1", "wang_lemma_1", None, "mean gap"),
+        ("gtd-4b", "Theorem 1", "wang_theorem_1", LEVEL, f"gap's {LEVEL:g} quantile"),
+    ):
+        judged, vacuous = _under(found, bound, level)
+        findings.append(
+            judged._replace(details=(vacuous, *judged.details)).finding(
+                id,
+                claim=f"The {what} lies under {name}.",
+                criterion="Its whole 95% interval is under the bound, at every checkpoint.",
+                expected=SUPPORTED,
+                quantity="times looser, where tightest",
+                figure=figure,
+                sweeps=("rates", "horizons", "experiment"),
+            )
+        )
+    return [*findings, _proposition(study)]
+
+
+def _error_figure(found: list[Schedule]) -> Figure:
+    figure, axes = figures.panels(1, 3, sharey=True)
+    for (name, _, runs), ax in zip(found, axes, strict=True):
+        for cell, style in figures.learners(runs):
+            figures.draw_mean(ax, cell["estimation_error"], **style)
+            figures.draw(ax, cell[THEOREM_2], **figures.GUIDE | {"color": style["color"]})
+        ax.set_title(f"α = {name}", size=11)
+        ax.set_xlabel("horizon" if name == "c/√T" else "updates")
+    axes[0].set_ylabel("mean estimation error")
+    axes[0].plot([], [], label="Theorem 2's order", **figures.GUIDE)
+    return figures.legend(figure)
+
+
+def _against_mixing(floors: xr.Dataset, step_size: float) -> str:
+    times, errors = floors["mixing_time"], floors["estimation_error"].isel(step=-1).mean("seed")
+    ratios = errors / ((1 + times) * step_size) ** 0.5
+    listed = ", ".join(
+        f"{r:.2g} at τ = {t:g}" for r, t in zip(ratios.values, times.values, strict=True)
+    )
+    return f"With a constant step, GTD2's last error over √((1+τ) o₁) is {listed}."
+
+
+def check_error_order(study: Study) -> list[Finding]:
+    found = schedules(study)
+    figure, findings = study.save(_error_figure(found), "errors"), []
+    mixing = _against_mixing(study.run("floors"), study.plan("floors").cells[0].step_size.scale)
+    for place, (id, policy) in enumerate((("gtd-5a", "on"), ("gtd-5b", "off"))):
+        cells = {name: runs.isel(off_policy=place, drop=True) for name, _, runs in found}
+        judged = all_of(
+            is_of_order(runs["estimation_error"], runs[THEOREM_2]).named(name)
+            for name, runs in cells.items()
+        )
+        findings.append(
+            judged.finding(
+                id,
+                claim=f"The estimation error is O(√((1+τ) o₁)), {policy} policy.",
+                criterion="For each step size, over the last two decades, the slope of error/order"
+                " is below 0.1, and below half the rate at which the order falls.",
+                expected=SUPPORTED,
+                quantity="the slope of error/order nearest its limit",
+                figure=figure,
+                sweeps=("rates", "horizons"),
+                details=[mixing] * (policy == "on"),
+            )
+        )
+    return findings

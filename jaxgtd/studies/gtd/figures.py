@@ -1,0 +1,63 @@
+"""What the study's figures share."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from jaxgtd.analysis import mean_curve
+from jaxgtd.analysis.styles import COLOURS, mark_log
+
+GUIDE: dict[str, Any] = {"color": "0.2", "linestyle": "--", "linewidth": 1.1}
+FIRST_STEP = 10
+
+
+def panels(rows: int, columns: int, **options: Any) -> tuple[Figure, Any]:
+    """Return a figure of panels with both axes logarithmic."""
+    figure = Figure(figsize=(3.3 * columns + 0.4, 2.7 * rows + 0.7), layout="constrained")
+    axes = figure.subplots(rows, columns, **options)
+    for ax in figure.axes:
+        ax.set(xscale="log", yscale="log")
+        mark_log(ax.xaxis)
+        mark_log(ax.yaxis)
+        ax.grid(color="0.92")
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def draw(ax: Axes, curve: xr.DataArray, **style: Any) -> None:
+    """Draw a curve over `step`, with markers if each point is a run of its own."""
+    curve = curve.sel(step=slice(FIRST_STEP, None))
+    marks: dict[str, Any] = {"marker": "o", "markersize": 3.5} if curve.size < 8 else {}
+    ax.plot(curve["step"].values, curve.values, **({} if "linestyle" in style else marks), **style)
+
+
+def draw_mean(ax: Axes, errors: xr.DataArray, color: str, **style: Any) -> None:
+    """Draw one cell's mean, with its 95% band."""
+    band = mean_curve(errors.sel(step=slice(FIRST_STEP, None)))
+    ends = band["low"].values, band["high"].values
+    ax.fill_between(band["step"].values, *ends, color=color, alpha=0.2, linewidth=0)
+    draw(ax, band["mean"], color=color, **style)
+
+
+def learners(runs: xr.Dataset) -> Iterator[tuple[xr.Dataset, dict[str, Any]]]:
+    """Yield each learner's runs on policy and off, with its colour and label."""
+    colours = iter(COLOURS)
+    for name in runs["algorithm"].values:
+        for place, policy in enumerate(("on", "off")):
+            style = {"color": next(colours), "label": f"{name.upper()}, {policy} policy"}
+            yield runs.sel(algorithm=name).isel(off_policy=place), style
+
+
+def legend(figure: Figure, columns: int = 6) -> Figure:
+    """Put one legend under all the panels."""
+    entries = {
+        label: handle
+        for ax in figure.axes
+        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
+    }
+    place: Any = "outside lower center"
+    figure.legend(entries.values(), entries, loc=place, ncols=columns, frameon=False, fontsize=9)
+    return figure
