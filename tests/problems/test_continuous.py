@@ -87,7 +87,8 @@ def test_mountain_cars_dynamics(state, action, reached, ended):
 
 
 def test_mountain_car_starts_at_rest_in_the_valley():
-    position, velocity = np.transpose(jax.vmap(MountainCar().reset)(jax.random.split(KEY, 2000)))
+    starts = jax.jit(lambda key: jax.vmap(MountainCar().reset)(jax.random.split(key, 2000)))
+    position, velocity = np.transpose(starts(KEY))
     np.testing.assert_allclose([position.min(), position.max()], [-0.6, -0.4], atol=1e-3)
     assert not velocity.any()
 

@@ -3,6 +3,7 @@ import pytest
 
 import jaxgtd
 from jaxgtd.algorithms import SARSA
+from jaxgtd.analysis.cells import metrics_of
 from jaxgtd.errors import SweepWarning
 from jaxgtd.problems import finite_problem
 from jaxgtd.sweeps.exact import policy_of
@@ -137,7 +138,9 @@ def test_runs_are_measured_against_the_nearest_root_and_shared_out():
         "step_size": {"scale": 0.01},
     }
     with pytest.warns(SweepWarning, match="nearest of 2"):
-        result = jaxgtd.run(sweep | {"metrics": ["squared_error", "weights"]}).isel(step=0)
+        result = jaxgtd.run(sweep | {"metrics": ["squared_error", "weights"]})
+    assert metrics_of(result) == ["squared_error"]
+    result = result.isel(step=0)
     assert result.squared_error.max() < 1e-6
     side, nearest = result.weights[:, 0] > 0, result.nearest_fixed_point
     assert abs(np.corrcoef(side, nearest)[0, 1]) == pytest.approx(1)

@@ -39,6 +39,7 @@ def _figure(study: Study, third: xr.DataArray, squares: xr.DataArray) -> str:
         left.plot(run.step / 1000, run, color=colour, label=name)
         means = [judging.mean_of(runs) for _, runs in judging.cells(squares.sel(case=case))]
         figures.band(right, squares.scale, np.sqrt(means).T, colour, name, marker="o", markersize=4)
+    left.set_ylim(-2, -0.8)  # θ₃ stays between the two rewards, and the legend goes above
     title = f"One run with the step {third.scale[0].item():g}"
     figures.frame(left, title, "thousands of updates", "θ₃", "", "upper right")
     figures.frame(

@@ -100,7 +100,8 @@ def _figure(study: Study, rates: xr.Dataset, branch: Branch, certified: float) -
 def check_stability(study: Study) -> list[Finding]:
     weights, plan = study.run("map").weights.transpose(*_ALL_AXES, ...), study.plan("map")
     betas, scales = (weights[name].values for name in _ALL_AXES)
-    branch = follow(plan, np.geomspace(*betas[[0, -1]], _BETWEEN_COLUMNS * (betas.size - 1) + 1))
+    fine = np.geomspace(betas[0], betas[-1], _BETWEEN_COLUMNS * (betas.size - 1) + 1)
+    branch = follow(plan, fine)
     limits = xr.DataArray(branch.weights[::_BETWEEN_COLUMNS], dims=(_ALL_AXES[0], "feature"))
     errors = ((weights - limits) ** 2).sum("feature", skipna=False)
     rates = analysis.fit_rate(errors, window=judging.window(errors)).transpose(*_ALL_AXES)
