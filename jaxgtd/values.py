@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -22,7 +23,7 @@ def shown(value: object) -> str:
 
 def canonical(word: object) -> str:
     """Return a key or name in the one spelling that the package uses."""
-    text = str(word).strip().lower().replace("-", "_")
+    text = unicodedata.normalize("NFKC", str(word)).strip().lower().replace("-", "_")
     return _SPELLINGS.get(text, text)
 
 

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from jaxgtd import limits
 from jaxgtd.errors import InputError
+from jaxgtd.values import shown
 
 Floats = NDArray[Any]  # always float64, which NumPy's stubs lose track of
 Ints = NDArray[np.int64]
@@ -28,6 +29,10 @@ def check_size(name: str, *shape: int) -> None:
         )
 
 
+def _is_number(entry: object) -> bool:
+    return isinstance(entry, float) or (isinstance(entry, int) and abs(entry) < 2**63)
+
+
 def numeric(name: str, value: Any) -> Floats:
     """Return `value` as a float64 array, which may still hold NaN."""
     check_size(name, *getattr(value, "shape", ()))
@@ -36,7 +41,10 @@ def numeric(name: str, value: Any) -> Floats:
     except ValueError:
         raise InputError(f"{name} is ragged: its rows differ in length.") from None
     if array.dtype.kind not in "biuf":
-        raise InputError(f"{name} must hold numbers only, with no text and no null.")
+        entries = np.ndenumerate(np.asarray(value, object))
+        place, entry = next(((at, x) for at, x in entries if not _is_number(x)), ((), value))
+        found = f"{'null' if entry is None else shown(entry)}" + f" at {list(place)}" * bool(place)
+        raise InputError(f"{name} must hold numbers only, not {found}.")
     return array.astype(np.float64)
 
 
@@ -92,11 +100,9 @@ def normalised(
     wrong = used[rows] & ~(np.isfinite(weights) & (weights >= 0))
     if wrong.any():
         first = int(np.argmax(wrong))
-        found = "NaN" if np.isnan(weights[first]) else f"{weights[first]:g}"
-        kind = "negative probability, " if weights[first] < 0 else ""
-        raise InputError(
-            f"{describe(int(rows[first]))} hold a {kind}{found}; probabilities lie from 0 to 1."
-        )
+        found = f"{weights[first]:g}".replace("nan", "NaN")
+        found = f"a negative probability, {found}" if weights[first] < 0 else found
+        raise InputError(f"{describe(int(rows[first]))} hold {found}; each must be from 0 to 1.")
     sums = np.where(used, np.bincount(rows, weights, used.size), 1.0)
     worst = int(np.argmax(np.abs(sums - 1)))
     if abs(sums[worst] - 1) > _TYPED_ROUNDING:

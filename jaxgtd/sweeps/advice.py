@@ -12,8 +12,8 @@ from jaxgtd.sweeps.plan import Plan
 from jaxgtd.theory.solution import squared_norms
 
 _PARTS = ("problem", "algorithm")
-# Beside float64 runs on the same samples, averaged errors drifted by more than 5% once an update
-# was under about 2⁻¹⁸ of the weights: gradient learners move θ by far less than that typical size.
+# Far above float32's last bit, since gradient learners move θ by much less than α δφ.
+# scripts/rounding.py checks it against float64 runs on the same samples.
 _FINEST_UPDATE = 2.0**-16
 _LONG_RUN = 1_000_000
 
