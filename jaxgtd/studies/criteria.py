@@ -38,7 +38,7 @@ class Judgement(NamedTuple):
 
     def finding(self, id: str, *, details: Iterable[str] = (), **words: Any) -> Finding:
         """Complete a finding with its claim, criterion, expected, quantity, figure and sweeps."""
-        numbers = {"measured": self.measured, "interval": self.interval}
+        numbers: dict[str, Any] = {"measured": self.measured, "interval": self.interval}
         return Finding(
             id, verdict=self.verdict, details=(*self.details, *details), **numbers, **words
         )
@@ -130,7 +130,7 @@ def lies_under(
         ends = np.where(np.isinf(value), np.inf, np.maximum([value, high, low], 0))
         with np.errstate(divide="ignore"):
             looser = curve / ends
-        worst = all_of(within(*looser[:, column], least=1.0) for column in given)
+        worst = all_of(within(x, a, b, least=1.0) for x, a, b in looser.T[given])
         ceiling = np.broadcast_to(at(xr.DataArray(largest), index), steps.shape)
         vacuous, last = int((curve[given] >= ceiling[given]).sum()), given[-1]
         detail = (

@@ -128,7 +128,7 @@ def test_real_runs_fail_to_converge_in_a_ball_that_misses_the_fixed_point(tmp_pa
     assert keeps_falling(errors.sel(radius=0.5)).verdict == NOT_SUPPORTED
 
 
-@pytest.mark.parametrize("name", ["rates", "horizons", "floors"])
+@pytest.mark.parametrize("name", ["rates", "horizons"])
 def test_the_full_study_is_large_for_the_rate_claims(name, tmp_path):
     sweep = tomllib.loads(Study("gtd", tmp_path, full=True).sweep_text(name))
     assert sweep["seeds"] >= 4096

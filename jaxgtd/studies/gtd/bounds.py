@@ -88,13 +88,15 @@ def check_gap_bounds(study: Study) -> list[Finding]:
     found = schedules(study)
     figure = study.save(_gap_figure(found), "bounds")
     experiment = with_constants(study, "experiment").isel(replay=0, drop=True)
-    found.append(Schedule("The paper's experiment", "experiment", experiment))
+    # It has too few seeds to put an upper end on a high quantile, so it tests only the mean.
+    with_experiment = [*found, Schedule("The paper's experiment", "experiment", experiment)]
     findings = []
     for id, name, bound, level, what in (
         ("gtd-4a", "Lemma 1", "wang_lemma_1", None, "mean gap"),
         ("gtd-4b", "Theorem 1", "wang_theorem_1", LEVEL, f"gap's {LEVEL:g} quantile"),
     ):
-        judged, vacuous = _under(found, bound, level)
+        tested = with_experiment if level is None else found
+        judged, vacuous = _under(tested, bound, level)
         findings.append(
             judged._replace(details=(vacuous, *judged.details)).finding(
                 id,
@@ -103,7 +105,7 @@ def check_gap_bounds(study: Study) -> list[Finding]:
                 expected=SUPPORTED,
                 quantity="times looser, where tightest",
                 figure=figure,
-                sweeps=("rates", "horizons", "experiment"),
+                sweeps=tuple(dict.fromkeys(one.sweep for one in tested)),
             )
         )
     return [*findings, _proposition(study)]

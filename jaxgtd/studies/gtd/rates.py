@@ -48,7 +48,7 @@ def _figure(found: list[Schedule]) -> Figure:
         _guide(below, runs[O2], spread(runs["gap"]), label)
         above.set_title(f"α = {name}:  o₁ ~ {_STATED[name][0]}", size=11)
         below.set_xlabel("horizon T" if name == "c/√T" else "updates T")
-    axes[0, 0].set_ylabel(f"mean gap of {found[0].runs.sizes['seed']:,} seeds")
+    axes[0, 0].set_ylabel("mean gap")
     axes[1, 0].set_ylabel(f"{LEVEL:.0%} quantile − median")
     return figures.legend(figure)
 
@@ -117,7 +117,7 @@ def _floor_figure(runs: xr.Dataset) -> Figure:
     figures.draw(right, scale * order, label="o₂, scaled", **figures.GUIDE)
     left.set(xlabel="updates", ylabel="mean gap")
     right.set(xlabel="updates", ylabel=f"{LEVEL:.0%} quantile − median")
-    return figures.legend(figure)
+    return figures.legend(figure, 3)
 
 
 def check_rates(study: Study) -> list[Finding]:

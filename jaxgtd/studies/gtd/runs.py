@@ -59,7 +59,8 @@ def tolerance(reference: xr.DataArray) -> float:
     1/ln T falls so slowly that, at 0.1, an error that did not fall at all could pass.
     """
     late = reference.isel(step=_columns(reference)).transpose(..., "step")
-    return min(_TOLERANCE, float(-log_slope(late["step"].values, late.values).max()) / 2)
+    fall = -float(log_slope(late["step"].values, late.values).max())
+    return min(_TOLERANCE, round(fall / 2, 3))
 
 
 def spread(errors: xr.DataArray) -> xr.DataArray:
