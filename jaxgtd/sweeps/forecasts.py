@@ -116,6 +116,8 @@ class Forecast:
                 self._find_curves(batch)
         for outlook in dict.fromkeys(each for batch in ordered for each, _, _ in batch):
             _explain_gaps(outlook, self.plan.steps)
+        for outlook in self.outlooks.values():
+            outlook.check_length()
 
     def _find_curves(self, batch: list[tuple[Outlook, Schedule, list[int]]]) -> None:
         first, _, steps = batch[0]

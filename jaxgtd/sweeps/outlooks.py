@@ -165,6 +165,13 @@ class Outlook:
         self.exponent, self.constant, self.lesser = found.exponent, found.constant, found.lesser
         self.reasons.append(found.reason)
 
+    def check_length(self) -> None:
+        """Say if a run ends far from its asymptote, where no exact value shows that."""
+        if self.model is None or math.isnan(self.constant) or not math.isnan(self.errors[-1]):
+            return
+        if (time := self.model.contraction * schedule_of(self.cell).total(self.cell.steps)) < 1:
+            self.reasons.append(f"the run is too short to near this limit: κΣα is only {time:.2g}.")
+
     def _floor(self, model: Model) -> Asymptote:
         if self.settled is not None:
             return Asymptote(0.0, self.settled.floor)

@@ -435,6 +435,12 @@ def test_the_work_limit_cuts_the_curve_short_and_says_so(monkeypatch):
     assert found.constant > 0 and "from step 1,000,000 on is too large" in found.reason.item()
 
 
+def test_a_run_that_cannot_near_its_limit_is_told_so():
+    found = predict(algorithm=TD(radius=1.0), sweep={"step_size.scale": [0.01, 0.05]})
+    assert f"κΣα is only {KAPPA * 50 * 0.01:.2g}" in found.reason.values[0]
+    assert "too short" not in found.reason.values[1]
+
+
 def test_a_large_problem_has_a_constant_without_dense_matrices():
     # Nothing is carried from state to state, so Markov samples are as good as independent ones.
     states, random = 2500, np.random.default_rng(0)
