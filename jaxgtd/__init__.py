@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxgtd.errors import InputError, SweepWarning
+from jaxgtd.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from jaxgtd.analysis import fit_rate
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
     from jaxgtd.sweeps.running import run
     from jaxgtd.sweeps.solving import solve
 
-__version__ = "0.1.0"
 __all__ = [
     "InputError",
     "SweepWarning",

@@ -166,7 +166,7 @@ _DEFAULTS |= {"problem": {}, "sampler": {}, "algorithm": {}, "step_size": {}}
 def _check(cell: Cell) -> None:
     """Refuse parts that do not fit together."""
     algorithm, problem, name = cell.algorithm, cell.problem, type(cell.learner).__name__
-    solves_saddles = getattr(cell.learner, "solves_saddles", False)
+    solves_saddles = bool(getattr(cell.learner, "solves_saddles", None))
     if isinstance(problem, SaddleProblem) != solves_saddles:
         raise InputError(
             f'{name} does not suit this problem: saddle problems, and only they, take "gda".'

@@ -11,6 +11,7 @@ from typing import Any
 
 import h5netcdf
 import h5py
+import jax
 import numpy as np
 import xarray as xr
 
@@ -20,6 +21,7 @@ from jaxgtd.sweeps.folder import RESULT, replacing
 from jaxgtd.sweeps.groups import Group
 from jaxgtd.sweeps.identity import fingerprint
 from jaxgtd.sweeps.plan import Plan
+from jaxgtd.version import __version__
 
 FORMAT_VERSION = 1
 # A smaller result is read whole, so that it outlives its file.
@@ -27,10 +29,6 @@ _LAZY_BYTES = 2**26
 
 
 def versions() -> dict[str, str]:
-    import jax
-
-    from jaxgtd import __version__
-
     found = {name: importlib.metadata.version(name) for name in ("jaxlib", "numpy", "llvmlite")}
     return {"jaxgtd": __version__, "jax": jax.__version__, **found}
 
