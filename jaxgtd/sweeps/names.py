@@ -20,3 +20,4 @@ NEAREST = "nearest_fixed_point"
 
 RESERVED = {"seed", "step", "feature", "case", "cell", "diverged_at", NEAREST, *METRICS}
 RESERVED |= {"second_eigenvalue", "mixing_time", "exponent", "constant", "reason"}
+RESERVED |= {"prediction_reason"}
