@@ -5,12 +5,14 @@ import json
 import os
 import sys
 import time
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
 
 from benchmarks import costs, machine, report, speed
+from jaxgtd import SweepWarning
 
 FORMAT_VERSION = 1
 SECTIONS = {
@@ -43,6 +45,7 @@ def main(argv=None):
     except RuntimeError:
         parser.error('JAX finds no GPU. Install it with: pip install ".[cuda,benchmark]"')
     settings = Settings(options.device, options.quick, *((0, 1) if options.quick else (1.0, 2)))
+    warnings.simplefilter("ignore", SweepWarning)  # advice on learning, which is not the point here
     about, sections = machine.describe(options.device), {}
     options.out.mkdir(parents=True, exist_ok=True)
     print(f"{machine.caption(about)}\n")

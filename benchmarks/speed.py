@@ -54,7 +54,7 @@ def race(workload, names, settings):
                 f"{workload.name}: {name} is {apart:.1f} standard errors from {names[0]}."
             )
         # jaxgtd's time includes checking and solving the problem, which a longer run dilutes.
-        target = settings.seconds * (1 if name in _BASELINES else 4)
+        target = settings.seconds * (1 if name in _BASELINES else 3.5)
         steps, tried[name] = steps_lasting(contender, target, FIRST_STEPS, warm)
         finals[name] = partial(contender.run, steps)
         row |= {"steps": steps, "compile (s)": max(cold - warm, 0.0), "standard errors": apart}

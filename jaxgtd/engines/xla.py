@@ -26,8 +26,12 @@ _CHUNK = 32  # divides FOLD_EVERY
 _GPU_UNROLL = 4
 # Masking a step rewrites all of its state, which would swamp a step that writes one row of a pool.
 _MASKED_NUMBERS = 4096
-# XLA would hand each small sum to the YNNPACK library, whose calls cost more than the sums.
-_CPU_OPTIONS: dict[str, str | bool] = {"xla_cpu_experimental_ynn_fusion_type": ""}
+_CPU_OPTIONS: dict[str, str | bool] = {
+    # XLA would hand each small sum to the YNNPACK library, whose calls cost more than the sums.
+    "xla_cpu_experimental_ynn_fusion_type": "",
+    # Each core already has a block of its own, so splitting a kernel among them only adds waiting.
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+}
 
 Parts = dict[str, list[Spread]]
 
