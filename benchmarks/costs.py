@@ -99,11 +99,13 @@ def _peak(sweep, device):
 
 
 def memory(settings):
-    title = "Peak memory of a fresh process that saves its result"
+    title = "Peak memory of a fresh process that saves the default metrics at 4 checkpoints"
     if not _STATUS.exists():
         return [Table(title, [{"skipped": "it needs Linux"}])]
-    sweeps = [_as_users_do(_sweep(settings, updates)) for updates in (1e7, 1e8, 1e9)]
-    sweeps.append(_as_users_do(replace(GRID, seeds=10**6 // GRID.step_sizes).sweep(1000)))
+    # Few checkpoints, or measuring the million runs would take minutes.
+    sweeps = [_sweep(settings, updates) for updates in (1e7, 1e8, 1e9)]
+    sweeps.append(replace(GRID, seeds=10**6 // GRID.step_sizes).sweep(1000))
+    sweeps = [{**_as_users_do(sweep), "checkpoints": 4} for sweep in sweeps]
     rows = []
     for sweep in sweeps[:1] if settings.quick else sweeps:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

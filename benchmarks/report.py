@@ -28,7 +28,7 @@ def markdown(table):
 
 def draw_throughput(curves, caption, path):
     """`curves` maps "runs" or "features" to its table."""
-    figure = Figure(figsize=(4.6 * len(curves), 3.8), layout="constrained")
+    figure = Figure(figsize=(5 * len(curves), 3.8), layout="constrained")
     panels = figure.subplots(1, len(curves), squeeze=False)[0]
     for axes, (name, table) in zip(panels, curves.items(), strict=True):
         sizes = [row[name] for row in table.rows]
