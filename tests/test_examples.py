@@ -43,6 +43,7 @@ def test_the_first_sweep_converges():
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_a_pages_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "sweep.toml").write_text("".join(blocks(page, "toml")[:1]), "utf-8")
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")), "utf-8")
     assert runpy.run_path(str(script), run_name="__main__")

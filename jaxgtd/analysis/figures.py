@@ -41,8 +41,6 @@ from jaxgtd.analysis.styles import Styles, literal, mark_log, panels_of, spread
 from jaxgtd.analysis.summary import PREDICTIONS, in_order
 from jaxgtd.errors import InputError, suggestion
 
-__all__ = ["FORMATS", "draw_result"]
-
 FORMATS = ("png", "pdf", "svg")
 PANELS = 12
 # Margins in inches. A fixed layout draws a figure once; matplotlib's automatic ones draw it twice.
@@ -106,7 +104,7 @@ def _comparisons(
         positive = all(line.x[0] > 0 for line in lines)
         # A linear axis is the custom, but it would lose a learner that is far worse than the rest.
         bests = [line.mean.min() for line in lines if np.isfinite(line.mean.min())]
-        log_y = log and (not even or max(bests, default=0) > 5 * min(bests, default=0))
+        log_y = log and bool(not even or max(bests, default=0) > 5 * min(bests, default=0))
         frame = Frame("step size (scale)", score, positive, log_y, True, reward=metric in REWARDS)
         yield "sensitivity", _curve_figure(lines, frame, curves[0].seeds)
     if ("case" in values or "algorithm" in values) and (swept or even):

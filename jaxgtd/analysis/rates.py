@@ -92,7 +92,7 @@ def find_plateau(errors: Any, *, steps: Any = None) -> xr.Dataset:
             level, low, high = (x[0] for x in mean_interval(decade.pooled()))
             band = mean_interval(sample, 0.999)
             away = np.flatnonzero((band.low > 1.1 * level) | (band.high < level / 1.1))
-            onset = sample.steps[min(away.max(initial=-1) + 1, len(sample.steps) - 1)]
+            onset = sample.steps[min(int(away.max(initial=-1)) + 1, len(sample.steps) - 1)]
         cells.append({"plateau": plateau, "level": level, "low": low, "high": high, "onset": onset})
     return gather(errors, cells)
 

@@ -5,16 +5,14 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import exprel
 
 from jaxgtd.analysis.cells import Floats, as_number, as_numbers, per_cell, steps_of
 from jaxgtd.errors import InputError, suggestion
+from jaxgtd.theory.step_sums import power_law, summed
 
 Schedule = Mapping[str, float] | Callable[[Any], Any]
 
 DEFAULTS = {"scale": None, "power": 0.0, "offset": 1.0, "horizon_power": 0.0}
-TERMS = 2**18  # the most step sizes made at once
-LONGEST = 10**9  # a function's step sizes are summed one by one, at about 10⁸ a second
 
 
 def log_cubed_over_t(steps: Any) -> Floats:
@@ -33,7 +31,7 @@ def o1(schedule: Schedule) -> Callable[[Any], Floats]:
     >>> float(o1({"scale": 0.25})(1000))
     0.25
     """
-    return _order(schedule, 1.0)
+    return _order(schedule, first=True)
 
 
 def o2(schedule: Schedule) -> Callable[[Any], Floats]:
@@ -41,23 +39,25 @@ def o2(schedule: Schedule) -> Callable[[Any], Floats]:
 
     `schedule` is as for `o1`.
     """
-    return _order(schedule, 0.5)
+    return _order(schedule, first=False)
 
 
-def _order(schedule: Schedule, root: float) -> Callable[[Any], Floats]:
-    settings = None if callable(schedule) else _settings(schedule)
+def _order(schedule: Schedule, first: bool) -> Callable[[Any], Floats]:
+    settings = {} if callable(schedule) else _settings(schedule)
 
     def order(steps: Any) -> Floats:
         horizons = as_numbers(steps, "steps").astype(float)
         if not (np.isfinite(horizons) & (horizons >= 0)).all():
             raise InputError("steps must be finite and not negative.")
-        counts = horizons.round().astype(np.int64).ravel()
+        counts = horizons.round().ravel()
         with np.errstate(divide="ignore", invalid="ignore"):
-            if settings is None:
-                first, second = _sums(schedule, counts)
+            if callable(schedule):
+                sums = summed(lambda t: evaluate(schedule, t * 1.0, "schedule"), counts)
+                factor = np.ones_like(counts)
             else:
-                first, second = _power_law_sums(counts, **settings)
-            return (second**root / first).reshape(horizons.shape)
+                sums = power_law(settings["scale"], settings["power"], settings["offset"], counts)
+                factor = counts ** -settings["horizon_power"]
+            return (sums.o1 * factor if first else sums.o2).reshape(horizons.shape)
 
     return order
 
@@ -79,38 +79,6 @@ def _settings(schedule: Any) -> dict[str, float]:
     else:
         settings["offset"] = 1.0
     return settings
-
-
-def _sums(schedule: Any, counts: Any) -> Floats:
-    """Return Σα and Σα² over the first `counts` step sizes."""
-    longest = int(counts.max(initial=0))
-    if longest > LONGEST:
-        raise InputError(f"A function's step sizes are summed to {LONGEST:,} steps at most.")
-    sums, before = np.zeros((2, len(counts))), np.zeros((2, 1))
-    for start in range(0, longest, TERMS):
-        sizes = evaluate(schedule, np.arange(start, min(start + TERMS, longest), 1.0), "schedule")
-        if not (np.isfinite(sizes) & (sizes >= 0)).all():
-            raise InputError(
-                "The schedule's step sizes must be finite and not negative from t = 0."
-            )
-        running = before + np.cumsum([sizes, sizes**2], axis=1)
-        inside = (counts > start) & (counts <= start + TERMS)
-        sums[:, inside], before = running[:, counts[inside] - start - 1], running[:, -1:]
-    return sums
-
-
-def _power_law_sums(
-    counts: Any, scale: float, power: float, offset: float, horizon_power: float
-) -> Floats:
-    sums = _sums(lambda t: (t + offset) ** -power, np.minimum(counts, TERMS))
-    # Past the first terms, the midpoint rule's integral is the sum to 12 digits, at any horizon.
-    edge = TERMS + offset - 0.5
-    span = np.log((np.maximum(counts, TERMS) + offset - 0.5) / edge)
-    for row, times in enumerate((1, 2)):
-        rise = 1 - times * power
-        sums[row] += edge**rise * span * exprel(rise * span)
-        sums[row] *= (scale / counts.astype(float) ** horizon_power) ** times
-    return sums
 
 
 def evaluate(function: Callable[[Any], Any], points: Floats, name: str) -> Floats:

@@ -30,8 +30,6 @@ from jaxgtd.analysis.cells import (
 from jaxgtd.analysis.rates import fit
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 
-__all__ = ["Row", "summarise", "summary_table", "write_summary"]
-
 FORMAT_VERSION = 1
 TABLE_ROWS = 100
 PREDICTIONS = ("predicted_squared_error", "asymptotic_squared_error")

@@ -68,13 +68,14 @@ def run(
     if out is None and not dry_run:
         raise InputError("--out is missing: name a folder for the result.")
     from jaxgtd.cli import running
+    from jaxgtd.sweeps.running import Launch
 
     share = None if shard is None else running.read_shard(shard, fresh)
-    session = running.Session(sweep, engine, device, threads)
+    launch = Launch(sweep, engine, device, threads)
     if out is None or dry_run:
-        running.print_cost(session)
+        running.print_cost(launch)
     else:
-        running.run_and_report(session, out, fresh, scheduler, share)
+        running.run_and_report(launch, out, fresh, scheduler, share)
 
 
 @app.command()

@@ -14,10 +14,8 @@ from jaxgtd.errors import InputError
 from jaxgtd.sweeps.estimate import estimate
 from jaxgtd.sweeps.folder import Folder, replacing, writing
 from jaxgtd.sweeps.names import NEAREST
-from jaxgtd.sweeps.running import Session, execute
+from jaxgtd.sweeps.running import Launch, execute
 from jaxgtd.values import choice
-
-__all__ = ["Session", "draw", "print_cost", "read_shard", "run_and_report"]
 
 
 def read_shard(text: str, fresh: bool) -> tuple[int, int]:
@@ -32,10 +30,10 @@ def read_shard(text: str, fresh: bool) -> tuple[int, int]:
     return int(match[1]) % int(match[2]), int(match[2])
 
 
-def print_cost(session: Session) -> None:
-    cost = estimate(session)
-    print(session.headline(f"{session.workers} threads"), file=sys.stderr)
-    for note in session.plan.notes:
+def print_cost(launch: Launch) -> None:
+    cost = estimate(launch)
+    print(launch.headline(f"{launch.workers} threads"), file=sys.stderr)
+    for note in launch.plan.notes:
         print(f"Warning: {note}", file=sys.stderr)
     seconds = cost.seconds
     duration = (
@@ -61,8 +59,8 @@ def draw(result: xr.Dataset, out: Path, format: str) -> list[Path]:
     return paths
 
 
-def _print_shares(session: Session, result: xr.Dataset) -> None:
-    plan = session.plan
+def _print_shares(launch: Launch, result: xr.Dataset) -> None:
+    plan = launch.plan
     for cell in plan.measures.get(NEAREST, ()):
         nearest = (
             result[NEAREST][plan.layout.place(cell)].sel(step=plan.checkpoints(cell)[-1]).values
@@ -77,7 +75,7 @@ def _print_shares(session: Session, result: xr.Dataset) -> None:
 
 
 def run_and_report(
-    session: Session, out: Path, fresh: bool, scheduler: Any, shard: tuple[int, int] | None
+    launch: Launch, out: Path, fresh: bool, scheduler: Any, shard: tuple[int, int] | None
 ) -> None:
     def report(result: xr.Dataset) -> None:
         rows = summarise(result)
@@ -87,13 +85,13 @@ def run_and_report(
         figures = draw(result, out, "png")
         screen = console()
         screen.print(summary_table(rows, screen.width))
-        _print_shares(session, result)
+        _print_shares(launch, result)
         names = ", ".join(path.name for path in figures)
         print(f"Wrote result.nc, summary.csv{', ' * bool(names)}{names} in {out}", file=sys.stderr)
 
     try:
         execute(
-            session, out, fresh=fresh, scheduler=scheduler, shard=shard, progress=True, then=report
+            launch, out, fresh=fresh, scheduler=scheduler, shard=shard, progress=True, then=report
         )
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from what is saved.", file=sys.stderr)

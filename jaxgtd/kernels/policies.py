@@ -18,7 +18,10 @@ def _shortfalls(action_values: Array) -> Array:
     """Return each value less the largest, so that no exponential overflows."""
     chex.assert_rank(action_values, 1)
     values = jnp.asarray(action_values, jnp.result_type(action_values, float))
-    return values - lax.stop_gradient(jnp.max(values))
+    largest = lax.stop_gradient(jnp.max(values))
+    # A fused multiply-add can leave the largest value's own shortfall a rounding error from 0.
+    shortfalls = values - largest
+    return shortfalls - lax.stop_gradient(jnp.where(values >= largest, shortfalls, 0))
 
 
 def _explore(probabilities: Array, epsilon: Scalar) -> Array:
@@ -27,8 +30,11 @@ def _explore(probabilities: Array, epsilon: Scalar) -> Array:
 
 def greedy_policy(action_values: Array) -> Array:
     """Return equal probabilities on the actions of the largest value."""
-    shortfalls = _shortfalls(action_values)
-    best = (shortfalls == 0).astype(shortfalls.dtype)
+    chex.assert_rank(action_values, 1)
+    values = jnp.asarray(action_values, jnp.result_type(action_values, float))
+    # A compiler may round two uses of the values differently, so that none equals their maximum.
+    first = jnp.arange(values.size) == jnp.argmax(values)
+    best = (first | (values >= jnp.max(values))).astype(values.dtype)
     return best / jnp.sum(best)
 
 

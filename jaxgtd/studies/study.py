@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from jaxgtd.errors import SweepWarning
 from jaxgtd.sweeps.plan import Plan
-from jaxgtd.sweeps.running import Session, execute
+from jaxgtd.sweeps.running import Launch, execute
 
 PAPERS = {
     "gtd": "GTD under Markov sampling (Wang et al., 2017)",
@@ -82,13 +82,13 @@ class Study:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, "utf-8")
             print(f"Running {path.name}", file=sys.stderr)
-            session = Session(tomllib.loads(text), self.engine, self.device, threads=None)
+            launch = Launch(tomllib.loads(text), self.engine, self.device, threads=None)
             with warnings.catch_warnings():
                 # The studies choose steps that are too small or unstable on purpose.
                 warnings.simplefilter("ignore", SweepWarning)
-                result = execute(session, None)
+                result = execute(launch, None)
             assert result is not None
-            self._runs[name] = result, session.plan
+            self._runs[name] = result, launch.plan
         return self._runs[name][0]
 
     def plan(self, name: str) -> Plan:

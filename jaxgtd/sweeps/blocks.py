@@ -126,7 +126,7 @@ def work(
             if piece.step < stop:
                 break
             if stop not in piece.readings:
-                _record(piece, gauge, block.carry().own, stop in wanted, stop in halves, tail)
+                _record(piece, gauge, block.own(), stop in wanted, stop in halves, tail)
                 due = {step // 2 for step in checkpoints if step > stop} if tail else set()
                 piece.halves = {half: kept for half, kept in piece.halves.items() if half in due}
         piece.carry = jax.tree.leaves(block.carry())

@@ -178,7 +178,8 @@ def _check(cell: Cell) -> None:
             f"[sampler] {broken} breaks the trajectory, but {name} {need}. "
             "To slow its mixing, use the problem's laziness."
         )
-    if algorithm.traces and getattr(problem, "time_limit", 0):
+    time_limit = getattr(problem, "time_limit", 0)
+    if algorithm.traces and time_limit:
         raise InputError(f"{name}'s trace would run on past the problem's time_limit. Remove one.")
     with located("[problem]"):
         size = cell.features

@@ -11,7 +11,7 @@ from jaxgtd.sweeps.blocks import Job, jobs_of
 from jaxgtd.sweeps.groups import Group
 from jaxgtd.sweeps.readings import Gauge
 from jaxgtd.sweeps.result import result_bytes
-from jaxgtd.sweeps.running import Session
+from jaxgtd.sweeps.running import Launch
 
 _TRIAL_SECONDS = 0.15
 # Python with JAX, xarray and LLVM loaded, and how many copies of a block are alive at its peak.
@@ -41,7 +41,7 @@ def _block_seconds(group: Group, job: Job, device: Any) -> float:
         for _ in range(2):  # the first reading compiles
             block.advance(done, done := done + 1)
             began = time.perf_counter()
-            gauge.read(block.carry().own, np.zeros(job.tranche.shape, bool))
+            gauge.read(block.own(), np.zeros(job.tranche.shape, bool))
             reading = time.perf_counter() - began
         while True:
             began = time.perf_counter()
@@ -51,18 +51,18 @@ def _block_seconds(group: Group, job: Job, device: Any) -> float:
             span *= 4
 
 
-def estimate(session: Session) -> Estimate:
+def estimate(launch: Launch) -> Estimate:
     """Return the cost of the whole sweep, whatever a folder may already hold."""
-    session.settle(None)
-    plan, blocks, seconds, pieces, largest, tables = session.plan, 0, 0.0, 0, 0, 0
-    for tranche in session.tranches:
-        group = session.groups[tranche.group]
+    launch.settle(None)
+    plan, blocks, seconds, pieces, largest, tables = launch.plan, 0, 0.0, 0, 0, 0
+    for tranche in launch.tranches:
+        group = launch.groups[tranche.group]
         jobs = list(jobs_of(tranche, group))
         size = group.bytes_per_run * tranche.shape[0] * tranche.shape[1]
-        seconds += len(jobs) * _block_seconds(group, jobs[0], session.devices[0])
+        seconds += len(jobs) * _block_seconds(group, jobs[0], launch.devices[0])
         blocks, pieces, largest = blocks + len(jobs), pieces + len(jobs) * size, max(largest, size)
         tables += sum(leaf.nbytes for leaf in jax.tree.leaves(group.tables))
-    busy, seeds = min(session.workers, blocks), plan.description.seeds
+    busy, seeds = min(launch.workers, blocks), plan.description.seeds
     return Estimate(
         runs=seeds * len(plan.cells),
         updates=seeds * sum(plan.checkpoints(cell)[-1] for cell in plan.cells),

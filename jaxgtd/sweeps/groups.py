@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,13 +31,30 @@ def _start(program: RunProgram, inputs: Inputs, weights: Any) -> Carry:
     )
 
 
+def _one_step(program: RunProgram, inputs: Inputs, weights: Any) -> tuple[Carry, Any, Any, Any]:
+    carry = _start(program, inputs, weights)
+    stream, setting, shared = jax.tree.map(lambda x: x[0], (*inputs[1:], carry.shared))
+    before, t = jax.tree.map(lambda leaf: leaf[0, 0], carry.own), jax.numpy.int32(0)
+    _, sample = program.sample(inputs.tables, stream, shared, program.noise(stream, t))
+    after = program.update(
+        inputs.tables, stream, setting, before, sample, program.schedule(setting, t)
+    )
+    return carry, before, after, program.vectors(setting, after.learner)[0]
+
+
+class _Jitted(NamedTuple):
+    start: Any
+    one_step: Any
+    vectors: Any
+
+
 @functools.lru_cache(maxsize=64)
-def _compiled(program: RunProgram) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    vectors = jax.vmap(jax.vmap(program.vectors, (None, 0)))
-    return jax.jit(functools.partial(_start, program)), jax.jit(vectors)
+def _jitted(program: RunProgram) -> _Jitted:
+    start, one_step = (functools.partial(function, program) for function in (_start, _one_step))
+    return _Jitted(*map(jax.jit, (start, one_step, jax.vmap(jax.vmap(program.vectors, (None, 0))))))
 
 
-def narrowed(values: Sequence[Any], dtype: str) -> np.ndarray:
+def _narrowed(values: Sequence[Any], dtype: str) -> np.ndarray:
     array = np.array(values)
     with np.errstate(over="ignore"):
         return array.astype(
@@ -96,7 +113,7 @@ class Group:
     def _settings(self) -> Setting:
         def stacked(parts: list[Any]) -> list[np.ndarray]:
             columns = zip(*(split(part)[0] for part in parts), strict=True)
-            return [narrowed(column, self.first.dtype) for column in columns]
+            return [_narrowed(column, self.first.dtype) for column in columns]
 
         heads = [row[0] for row in self.cells]
         return Setting(stacked([c.learner for c in heads]), stacked([c.step_size for c in heads]))
@@ -131,7 +148,7 @@ class Group:
 
     def start(self, inputs: Inputs, rows: Ints, columns: Ints) -> Carry:
         """Return a block's state before its first update."""
-        start = _compiled(self.program)[0]
+        start = _jitted(self.program).start
         return jax.device_get(
             start(inputs._replace(tables=self._host_tables), self._weights(rows, columns))
         )
@@ -139,7 +156,7 @@ class Group:
     def vectors(self, inputs: Inputs, states: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """Return a block's estimates, and its second weight vectors."""
         with jax.default_device(jax.devices("cpu")[0]):
-            return jax.device_get(_compiled(self.program)[1](inputs.settings, states))
+            return jax.device_get(_jitted(self.program).vectors(inputs.settings, states))
 
     def example(self, shape: tuple[int, int]) -> tuple[Inputs, Carry]:
         """Return a block of this shape whose state is all zeros, and takes no memory."""
@@ -162,19 +179,9 @@ class Group:
         program, first = self.program, np.zeros(1, np.int64)
         name = type(self.first.learner).__name__
 
-        def one_step(inputs: Inputs, weights: Any) -> tuple[Carry, Any, Any, Any]:
-            carry = _start(program, inputs, weights)
-            stream, setting, shared = jax.tree.map(lambda x: x[0], (*inputs[1:], carry.shared))
-            before, t = jax.tree.map(lambda leaf: leaf[0, 0], carry.own), jax.numpy.int32(0)
-            _, sample = program.sample(inputs.tables, stream, shared, program.noise(stream, t))
-            after = program.update(
-                inputs.tables, stream, setting, before, sample, program.schedule(setting, t)
-            )
-            return carry, before, after, program.vectors(setting, after.learner)[0]
-
         with users_code(f"a step of {name}"):
             arguments = self.inputs(first, first, first), self._weights(first, first)
-            carry, before, after, estimate = jax.eval_shape(one_step, *arguments)
+            carry, before, after, estimate = _jitted(program).one_step.eval_shape(*arguments)
         old, new = (
             jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", run) for run in (before, after)
         )

@@ -48,10 +48,12 @@ class Gauge:
                 if measure is not None
             ]
 
+    def _latest(self, own: Run) -> Any:
+        return jax.tree.map(_widened, self.group.vectors(self.inputs, own.learner))
+
     def _estimates(self, own: Run, skipped: Any) -> Any:
-        latest = jax.tree.map(_widened, self.group.vectors(self.inputs, own.learner))
         if own.average is None:
-            return latest
+            return self._latest(own)
         points, weight = sums(own.average)
         if skipped is not None:
             points, weight = jax.tree.map(np.subtract, (points, weight), skipped)
@@ -62,7 +64,7 @@ class Gauge:
                 _like(weight, total) == 0, last, total / _like(weight, total)
             ),
             points,
-            latest,
+            self._latest(own),
         )
 
     def read(

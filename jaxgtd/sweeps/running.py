@@ -29,7 +29,7 @@ from jaxgtd.sweeps.workers import find_devices, one_blas_thread, run_locally, wo
 from jaxgtd.values import choice
 
 
-class Session:
+class Launch:
     """A sweep that has passed every check, with the machine that is to run it."""
 
     @one_blas_thread()
@@ -109,7 +109,7 @@ def _pieces(
 
 @one_blas_thread()
 def execute(
-    session: Session,
+    launch: Launch,
     out: Path | None,
     *,
     fresh: bool = False,
@@ -118,38 +118,38 @@ def execute(
     progress: bool = False,
     then: Callable[[xr.Dataset], None] = lambda _: None,
 ) -> xr.Dataset | None:
-    """Run the session's blocks. A shard runs every N-th of them, and returns no result.
+    """Run the launch's blocks. A shard runs every N-th of them, and returns no result.
 
     `then` is called on a saved result while the folder is still held.
     """
-    plan, groups = session.plan, session.groups
+    plan, groups = launch.plan, launch.groups
     folder = None if out is None else Folder(out)
-    session.settle(None if fresh else folder)
-    _check_room(session, folder, fresh)
+    launch.settle(None if fresh else folder)
+    _check_room(launch, folder, fresh)
     with ExitStack() as held:
         if scheduler is not None:
             client = held.enter_context(cluster.connected(scheduler))
-            order = cluster.order_for(plan, session.devices[0].platform)
+            order = cluster.order_for(plan, launch.devices[0].platform)
             cluster.check_workers(client, order)
         if folder is not None:
             # Another shard may have begun the folder since it was looked at.
             with held.enter_context(folder.claimed(shard)):
                 if fresh:
                     folder.clear()
-                session.settle(folder)
-                folder.write_record(record_of(plan, session.tranches, session.devices[0]))
-        jobs = session.jobs if shard is None else session.jobs[shard[0] :: shard[1]]
+                launch.settle(folder)
+                folder.write_record(record_of(plan, launch.tranches, launch.devices[0]))
+        jobs = launch.jobs if shard is None else launch.jobs[shard[0] :: shard[1]]
         meter = Meter(groups, jobs, progress)
         keeper: Any = InMemory(groups, meter) if folder is None else OnDisk(folder, meter)
-        local = f"{session.workers} thread{'s' * (session.workers > 1)}"
-        local += f" on {len(session.devices)} devices" * (len(session.devices) > 1)
-        meter.console.print(session.headline(local if scheduler is None else "on a Dask cluster"))
+        local = f"{launch.workers} thread{'s' * (launch.workers > 1)}"
+        local += f" on {len(launch.devices)} devices" * (len(launch.devices) > 1)
+        meter.console.print(launch.headline(local if scheduler is None else "on a Dask cluster"))
         for note in plan.notes:
             warnings.warn(note, SweepWarning, stacklevel=3)
         total, began = meter.total, time.perf_counter()
         with meter.running():
             if scheduler is None:
-                run_locally(groups, jobs, keeper, session.devices, session.workers)
+                run_locally(groups, jobs, keeper, launch.devices, launch.workers)
             else:
                 cluster.run_on_cluster(client, order, groups, jobs, keeper)
         kept = f"; {total - meter.total:,} were already saved" * (meter.total < total)
@@ -157,17 +157,17 @@ def execute(
             f"Made {meter.made:,} updates in {time.perf_counter() - began:.1f} s{kept}"
         )
         if folder is None:
-            return in_memory(session.frame(), plan, keeper.arrays)
+            return in_memory(launch.frame(), plan, keeper.arrays)
         if shard is not None:
             return None
-        _check_room(session, folder, fresh=False)
-        write_result(folder.path / RESULT, session.frame(), plan, _pieces(groups, jobs, folder))
+        _check_room(launch, folder, fresh=False)
+        write_result(folder.path / RESULT, launch.frame(), plan, _pieces(groups, jobs, folder))
         then(result := open_result(folder.path))
         return result
 
 
-def _check_room(session: Session, folder: Folder | None, fresh: bool) -> None:
-    size = result_bytes(session.plan)
+def _check_room(launch: Launch, folder: Folder | None, fresh: bool) -> None:
+    size = result_bytes(launch.plan)
     if folder is None and size > limits.RESULT_BYTES_IN_MEMORY:
         raise InputError(
             f"the result would take {size / 1e9:,.1f} GB, over the limit of "
@@ -200,8 +200,8 @@ def run(
     >>> run(sweep).squared_error.dims
     ('seed', 'step')
     """
-    session = Session(sweep, engine, device, threads)
+    launch = Launch(sweep, engine, device, threads)
     folder = None if out is None else Path(out).expanduser()
-    result = execute(session, folder, fresh=fresh, scheduler=scheduler, progress=progress)
+    result = execute(launch, folder, fresh=fresh, scheduler=scheduler, progress=progress)
     assert result is not None
     return result

@@ -7,7 +7,8 @@ import numpy as np
 from scipy.special import exprel
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
+
+Floats = np.ndarray  # not the alias in `problems`, which would load JAX into `analysis`
 
 _CHUNK = 2**16
 _LONGEST = 10**8

@@ -73,3 +73,12 @@ def test_mellowmax_policy_has_the_mellowmax_as_its_mean_value():
     values = np.array([1.0, 0.0, -2.0])
     mean = np.asarray(jax.jit(kernels.mellowmax_policy)(values, 2.0)) @ values
     assert mean == pytest.approx((logsumexp(2 * values) - np.log(3)) / 2, abs=1e-6)
+
+
+def test_policies_of_computed_values_survive_fused_multiply_add():
+    raw = np.random.default_rng(0).normal(size=(500, 4)).astype(np.float32)
+    best = np.eye(4)[raw.argmax(axis=1)]
+    greedy = jax.jit(jax.vmap(lambda row: kernels.greedy_policy(3.3 * row)))(raw)
+    np.testing.assert_array_equal(greedy, best)
+    sharp = jax.jit(jax.vmap(lambda row: kernels.softmax_policy(3.3e4 * row, 1e6)))(raw)
+    np.testing.assert_allclose(sharp, best, atol=1e-6)
