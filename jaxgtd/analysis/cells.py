@@ -15,8 +15,8 @@ Floats = NDArray[np.float64]
 Index = dict[str, int]
 Labels = dict[str, Any]
 
-# These describe a cell's chain. They follow from its settings, so they do not name it.
-DERIVED = ("second_eigenvalue", "mixing_time")
+# These follow from a cell's settings, so they do not name it.
+DERIVED = ("second_eigenvalue", "mixing_time", "prediction_reason")
 REWARDS = ("reward_per_step", "return_per_episode")
 SCALES = ("scale", "step_size_scale", "step_size.scale")  # two words where names collide
 

@@ -5,6 +5,7 @@ registers nothing.
 """
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -38,15 +39,27 @@ def split(value: Any) -> tuple[list[Any], Hashable]:
         return [], _Fixed(type(value), value)
     numbers: list[Any] = []
     fields = []
+    for name, item in _members(value).items():
+        # A rebuilt instance may hold JAX's placeholders where its numbers were.
+        found, structure = ([item], None) if name in _slots(value) else split(item)
+        numbers += found
+        fields.append((name, structure))
+    return numbers, _Node(type(value), tuple(fields))
+
+
+def _members(value: Any) -> dict[str, Any]:
+    """Return the fields, and whatever `__post_init__` derived from them."""
+    members = {}
     for field in dataclasses.fields(value):
         item = getattr(value, field.name)
-        if type(item) is int and "float" in str(field.type):
-            item = float(item)
-        # A rebuilt instance may hold JAX's placeholders where its numbers were.
-        found, structure = ([item], None) if field.name in _slots(value) else split(item)
-        numbers += found
-        fields.append((field.name, structure))
-    return numbers, _Node(type(value), tuple(fields))
+        members[field.name] = (
+            float(item) if type(item) is int and "float" in str(field.type) else item
+        )
+    for name, item in getattr(value, "__dict__", {}).items():
+        cached = isinstance(getattr(type(value), name, None), functools.cached_property)
+        if not cached and name != "_number_fields":
+            members.setdefault(name, item)
+    return members
 
 
 def _slots(value: object) -> Sequence[str]:

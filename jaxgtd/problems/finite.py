@@ -1,6 +1,6 @@
 """Finite Markov decision processes, validated once when they are built."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -31,7 +31,7 @@ class FiniteProblem:
     target: Floats
     initial: Floats
     initial_weights: Floats | None
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = field(compare=False)
 
     @property
     def states(self) -> int:
@@ -122,7 +122,8 @@ def finite_problem(
             "never does, so its value cannot be learnt."
         )
     scale = number("feature_scale", feature_scale, above=0)
-    if scale != 1 and features is None and action_features is None:
+    one_hot = features is None and (action_features is None or layout.states <= limits.FEATURES)
+    if scale != 1 and one_hot:
         features = np.eye(count("the number of features", layout.states, most=limits.FEATURES))
     pair_layout = {"[S, A, d]": (layout.states, layout.actions, None)}
     return FiniteProblem(

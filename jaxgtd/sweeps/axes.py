@@ -18,9 +18,23 @@ from jaxgtd.values import canonical, count, number, settings, shown
 
 Path = tuple[str, ...]
 
-# A range over one of these is rounded to whole numbers.
-_COUNTS = {"steps", "replay", "period", "states", "actions", "successors", "features", "order"}
-_COUNTS |= {"size", "time_limit", "instance", "root_seed"}
+# A range over one of these is rounded to whole numbers, if its ends are whole.
+_COUNTS = {
+    "problem": (
+        "states",
+        "actions",
+        "successors",
+        "features",
+        "order",
+        "size",
+        "time_limit",
+        "instance",
+    ),
+    "sampler": ("replay",),
+    "algorithm": ("period",),
+    "steps": ("steps",),
+    "root_seed": ("root_seed",),
+}
 _WORDS = {*algorithms.BUILT_IN, *problems.BUILT_IN, *POLICIES, BEHAVIOUR, *AVERAGES}
 _WORDS |= {"markov", "iid", "float32", "float64", "fourier", "radial"}
 _WORDS |= {"tabular", "inverted", "dependent"}
@@ -46,9 +60,11 @@ def read_axes(table: object, path: Path = ()) -> Iterator[Axis]:
             yield from read_axes(value, here)
             continue
         with located(f"[sweep] {'.'.join(here)}"):
-            values = _values(value, whole=canonical(word) in _COUNTS)
+            values = _values(value, whole=canonical(word) in _COUNTS.get(canonical(here[0]), ()))
             if len(here) == 1 and canonical(word) in ("problem", "algorithm"):
                 here = (word, "name")
+            elif len(here) == 1 and canonical(word) == "step_size":
+                here = (word, "schedule" if callable(values[0]) else "scale")
             yield Axis(here, values, _labels(values))
 
 
@@ -70,6 +86,7 @@ def _range(given: dict[str, Any], whole: bool) -> tuple[Any, ...]:
         number(f"{end} of a log-spaced range", given[end], above=0) for end in ("from", "to")
     )
     values = np.geomspace(low, high, count("count", given["count"], most=limits.CELLS))
+    whole = whole and low.is_integer() and high.is_integer()
     # Rounded, so that 0.1 in the middle of a range can be selected as 0.1.
     return tuple(round(value) if whole else float(f"{value:.12g}") for value in values.tolist())
 

@@ -36,9 +36,8 @@ class Job(NamedTuple):
 
     @property
     def name(self) -> str:
-        return (
-            f"{self.tranche.group}-{self.tranche.first_seed}-{self.first_row}-{self.first_stream}"
-        )
+        group, first, stop, _, _, (down, across) = self.tranche
+        return f"{group}-{first}-{stop}-{down}x{across}-{self.first_row}-{self.first_stream}"
 
     def extent(self, group: Group) -> tuple[int, int]:
         """Return how many of the block's settings and streams are real. The rest are padding."""
@@ -88,6 +87,10 @@ class Piece:
 
     def covers(self, checkpoints: tuple[int, ...]) -> bool:
         return checkpoints[-1] in self.readings
+
+    def has_passed(self, checkpoints: tuple[int, ...]) -> bool:
+        """Whether it went by one of them unmeasured, on the way to a horizon since given up."""
+        return any(step < self.step and step not in self.readings for step in checkpoints)
 
 
 def work(

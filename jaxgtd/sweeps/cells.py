@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import jax
@@ -20,10 +20,11 @@ from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers.continuous import ContinuousWorld
 from jaxgtd.samplers.source import Sampling, check_sampling
 from jaxgtd.sweeps.construct import construct
-from jaxgtd.sweeps.description import Case, Description
+from jaxgtd.sweeps.description import Case, Description, giving_way
 from jaxgtd.sweeps.learner_section import Algorithm, build_algorithm, build_step_size
 from jaxgtd.sweeps.problem_section import build_problem, loaded
 from jaxgtd.sweeps.tables import Table, frozen, merged, spelling, wrapped
+from jaxgtd.sweeps.trials import try_environment, try_policy
 from jaxgtd.values import choice, count
 
 
@@ -115,6 +116,7 @@ class _Builder:
         rest = dict(section)
         given = loaded(rest.pop(spelling(rest, "fixed_point"), None), self.folder)
         problem = build_problem(rest, self.folder)
+        try_environment(problem)
         finite = getattr(problem, "chain", problem)
         if isinstance(finite, FiniteProblem):
             held: Any = (*finite.edges, finite.given_features, finite.given_action_features)
@@ -123,9 +125,8 @@ class _Builder:
         return Task(problem, None if given is None else arrays.vector("fixed_point", given), rest)
 
     def cell(self, case: Case, indices: tuple[int, ...]) -> Cell:
-        table = case.table
-        for axis, index in zip(case.axes, indices, strict=True):
-            table = merged(table, wrapped(axis.path, axis.values[index]))
+        swept = [wrapped(a.path, a.values[i]) for a, i in zip(case.axes, indices, strict=True)]
+        table = reduce(merged, swept, reduce(giving_way, swept, case.table))
         table = {
             name: table.get(spelling(table, name), default) for name, default in _DEFAULTS.items()
         }
@@ -156,6 +157,8 @@ class _Builder:
             choice("dtype", getattr(dtype, "__name__", str(dtype)), ("float32", "float64")),
         )
         _check(cell)
+        trial = partial(try_policy, algorithm, cell.problem, cell.initial_weights)
+        self._once("algorithm", {}, trial, algorithm, cell.task)
         return cell
 
 

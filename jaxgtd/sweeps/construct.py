@@ -1,45 +1,17 @@
 """Finding what a sweep names, and calling it with the sweep's settings."""
 
 import dataclasses
-import hashlib
 import importlib
 import inspect
 import math
-import sys
-import threading
-import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxgtd.errors import InputError, suggestion, users_code
-from jaxgtd.problems.files import reading
+from jaxgtd.problems import arrays
+from jaxgtd.sweeps.users_files import load_file
 from jaxgtd.values import choice, count, flag, number, settings, shown
-
-_loading = threading.RLock()
-
-
-def _load_file(path: Path) -> types.ModuleType:
-    """Run a Python file as a module named for its text, so that an edited file is run again."""
-    with reading(path, "Python"):
-        source = path.read_bytes().replace(b"\r\n", b"\n")
-    name = f"jaxgtd_user_{hashlib.sha256(source).hexdigest()[:16]}"
-    with _loading:
-        if name not in sys.modules:
-            module = types.ModuleType(name)
-            module.__file__ = str(path)
-            # Dataclasses look their module up, and the file may import its neighbours.
-            sys.modules[name] = module
-            sys.path.insert(0, str(path.parent))
-            try:
-                with users_code(f"loading {path.name}"):
-                    exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
-            except InputError:
-                del sys.modules[name]
-                raise
-            finally:
-                sys.path.remove(str(path.parent))
-        return sys.modules[name]
 
 
 def is_import_path(value: object) -> bool:
@@ -53,7 +25,7 @@ def find(what: str, value: Any, built_in: Mapping[str, Any], folder: Path) -> An
         return built_in[choice(what, value, built_in)] if plain else value
     place, name = (part.strip() for part in value.rsplit(":", 1))
     if place.lower().endswith(".py"):
-        module = _load_file(local_path(place, folder))
+        module = load_file(local_path(place, folder))
     else:
         with users_code(f"importing {place}"):
             module = importlib.import_module(place)
@@ -86,6 +58,11 @@ def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
         return count(name, value, least=-(2**63), most=2**63)
     if kind == "bool":
         return flag(name, value)
+    wants_array = hasattr(parameter.default, "shape") or any(
+        word in str(parameter.annotation) for word in ("Array", "ndarray")
+    )
+    if wants_array and isinstance(value, list | tuple):
+        return arrays.numeric(name, value)
     return tuple(value) if isinstance(value, list) else value
 
 

@@ -1,5 +1,6 @@
 """Reading a sweep file or dict into cases and axes."""
 
+import dataclasses
 import math
 import os
 import tomllib
@@ -11,9 +12,11 @@ from typing import Any
 from jaxgtd import limits
 from jaxgtd.errors import InputError, located, suggestion
 from jaxgtd.problems.files import check_bytes, reading
+from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.sweeps.axes import Axis, read_axes
 from jaxgtd.sweeps.checkpoints import Rule, read_rule
-from jaxgtd.sweeps.tables import Table, holds, merged, nested
+from jaxgtd.sweeps.fingerprint import changed_fields
+from jaxgtd.sweeps.tables import Table, holds, merged, nested, spelling
 from jaxgtd.values import canonical, count, settings, shown
 
 SweepLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -91,7 +94,7 @@ def _case(name: str | None, base: Case, changes: Table) -> Case:
     own = list(read_axes(changes.pop("sweep", {})))
     for axis in own:
         _check_axis(axis)
-    changes = {k: _section(k, v) if k in SECTIONS else v for k, v in changes.items()}
+    changes = {k: as_section(k, v) if k in SECTIONS else v for k, v in changes.items()}
     keys = {axis.key for axis in own}
     table, inherited = dict(base.table), list(base.axes)
     if any(holds(changes, ("problem", k)) or ("problem", k) in keys for k in PROBLEM_SOURCES):
@@ -99,7 +102,26 @@ def _case(name: str | None, base: Case, changes: Table) -> Case:
         table["problem"] = {k: v for k, v in kept if canonical(k) not in PROBLEM_SOURCES}
         keys |= {("problem", source) for source in PROBLEM_SOURCES}
     inherited = [a for a in inherited if a.key not in keys and not holds(changes, a.path)]
-    return Case(name, merged(table, changes), (*inherited, *own))
+    return Case(name, merged(giving_way(table, changes), changes), (*inherited, *own))
+
+
+def giving_way(table: Table, changes: Table) -> Table:
+    """Return `table` without the settings that an object among `changes` already makes.
+
+    A schedule given whole makes them all. A learner or problem makes those not at their defaults.
+    """
+    table = dict(table)
+    step_size = changes.get(spelling(changes, "step_size"), {})
+    if len(step_size) == 1 and callable(step_size.get("schedule")):
+        table.pop("step_size", None)
+    for section in ("problem", "algorithm"):
+        given = changes.get(spelling(changes, section), {})
+        made = given.get(spelling(given, "name"))
+        if dataclasses.is_dataclass(made) and not isinstance(made, type | FiniteProblem):
+            own = {canonical(key) for key, _ in changed_fields(made)}
+            kept = table.get(section, {}).items()
+            table[section] = {key: value for key, value in kept if canonical(key) not in own}
+    return table
 
 
 def _check_axis(axis: Axis) -> None:
@@ -114,7 +136,7 @@ def _check_axis(axis: Axis) -> None:
         raise InputError(f"[sweep] {dotted}: name a section and a setting, as in step_size.scale.")
 
 
-def _section(name: str, value: Any) -> Table:
+def as_section(name: str, value: Any) -> Table:
     """Return a section as a table, if it was given as one value."""
     if isinstance(value, Mapping):
         return dict(value)

@@ -14,7 +14,7 @@ from jaxgtd.errors import InputError, Unavailable, located, users_code
 from jaxgtd.kernels.parameters import merge, split
 from jaxgtd.problems import Problem
 from jaxgtd.problems.arrays import Floats
-from jaxgtd.problems.finite import FiniteProblem
+from jaxgtd.problems.finite import FiniteProblem, finite_problem
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers.source import behaviour_chain
 from jaxgtd.sweeps.cells import Cell
@@ -30,7 +30,7 @@ from jaxgtd.theory.solution import Solution
 
 
 @functools.lru_cache(maxsize=32)
-def _policy_with_slopes(structure: Hashable) -> Callable[..., Any]:
+def _policy_with_slopes(structure: Hashable, sweep: Hashable) -> Callable[..., Any]:
     def policy(numbers: Any, weights: Any, options: Any, behaviour: Any) -> Any:
         learner = merge(structure, numbers)
         probabilities = learner.act(learner.init(weights), options, behaviour)
@@ -39,7 +39,7 @@ def _policy_with_slopes(structure: Hashable) -> Callable[..., Any]:
     return jax.jit(jax.vmap(jax.jacrev(policy, 1, has_aux=True), (None, None, 0, 0)))
 
 
-def policy_of(learner: Any, problem: FiniteProblem) -> Policy:
+def policy_of(learner: Any, problem: FiniteProblem, sweep: Hashable = None) -> Policy:
     """Return the learner's policy as a plain float64 function, for `theory`."""
     if type(learner).act is Control.act and isinstance(name := learner.policy, str):
         epsilon = learner.epsilon if name.startswith("epsilon") else 0.0
@@ -49,7 +49,7 @@ def policy_of(learner: Any, problem: FiniteProblem) -> Policy:
         if name.endswith("greedy"):
             return policies.exploring(policies.greedy(problem.action_features), epsilon)
     numbers, structure = split(learner)
-    compiled = _policy_with_slopes(structure)
+    compiled = _policy_with_slopes(structure, sweep)
 
     def policy(weights: Floats) -> tuple[Floats, Floats]:
         with (
@@ -78,6 +78,7 @@ class Exact:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Any] = {}
+        self.token = object()  # stands for this sweep in caches of traced code
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._known:
@@ -96,7 +97,7 @@ class Exact:
         if (discretise := getattr(problem, "discretise", None)) is None:
             raise Unavailable(f"{type(problem).__name__} has no exact solution.")
         with users_code("discretise"):
-            return self.once(("finite", id(problem)), discretise)
+            return self.once(("finite", id(problem)), lambda: _as_problem(discretise()))
 
     def chain(self, problem: Problem) -> Chain:
         """Return the chain of the problem's own behaviour."""
@@ -107,7 +108,9 @@ class Exact:
         problem, learner = self.finite(cell.problem), cell.learner
         greedy = getattr(learner, "bootstrap", "sampled") == "greedy"
         key = "control", id(problem), id(learner)
-        return self.once(key, lambda: ControlTheory(problem, policy_of(learner, problem), greedy))
+        return self.once(
+            key, lambda: ControlTheory(problem, policy_of(learner, problem, self.token), greedy)
+        )
 
     def limits(self, cell: Cell) -> Limits:
         problem, learner = cell.problem, cell.learner
@@ -121,7 +124,7 @@ class Exact:
                     return self.once(
                         chain, lambda: Limits([SaddleSolution(problem, chain.stationary)], chain)
                     )
-            target = float(getattr(learner, "trace_decay", 0)), getattr(learner, "emphatic", False)
+            target = cell.algorithm.trace_decay, getattr(learner, "emphatic", False)
             return self.once(
                 (chain, target), lambda: Limits([solve_evaluation(chain, *target)], chain)
             )
@@ -146,6 +149,10 @@ class Exact:
     def mixing_time(self, cell: Cell) -> float:
         mixing = self.mixing(cell)
         return self.once(("time", mixing), mixing.time)
+
+
+def _as_problem(found: Any) -> FiniteProblem:
+    return found if isinstance(found, FiniteProblem) else finite_problem(**found)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from jaxgtd.kernels.parameters import split
 from jaxgtd.problems.arrays import Ints
 from jaxgtd.samplers.source import Source, problem_shape
 from jaxgtd.sweeps.cells import Cell
+from jaxgtd.sweeps.fingerprint import holds_foreign_code
 from jaxgtd.sweeps.names import REWARDS
 from jaxgtd.sweeps.plan import Plan
 from jaxgtd.sweeps.program import RunProgram, Setting, Stream, words_needed
@@ -99,14 +100,17 @@ class Group:
 
     @cached_property
     def program(self) -> RunProgram:
+        learner, step_size = (split(part)[1] for part in (self.first.learner, self.first.step_size))
+        foreign = holds_foreign_code((self.source.shape, learner, step_size))
         return RunProgram(
             self.source,
             words_needed(self.source, self.tables),
-            split(self.first.learner)[1],
-            split(self.first.step_size)[1],
+            learner,
+            step_size,
             self.first.algorithm.average,
             tallies=any(name in self.plan.metrics for name in REWARDS)
             and self.source.shape[0] != "saddle",
+            sweep=self.plan.exact.token if foreign else None,
         )
 
     @cached_property
@@ -182,6 +186,10 @@ class Group:
         with users_code(f"a step of {name}"):
             arguments = self.inputs(first, first, first), self._weights(first, first)
             carry, before, after, estimate = _jitted(program).one_step.eval_shape(*arguments)
+        if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(carry)):
+            raise InputError(
+                "a state cannot hold a JAX key. Keep jax.random.key_data(key) there instead."
+            )
         old, new = (
             jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", run) for run in (before, after)
         )
@@ -195,6 +203,13 @@ class Group:
         if getattr(estimate, "shape", None) != (self.first.features,):
             raise InputError(f"{name}.estimate must return the {self.first.features} weights.")
         return carry
+
+    @cached_property
+    def starts_finite(self) -> list[bool]:
+        """For each leaf of the learner's state. A running minimum, say, may start at infinity."""
+        first = np.zeros(1, np.int64)
+        state = self.start(self.inputs(first, first, first), first, first).own.learner
+        return [bool(np.isfinite(leaf).all()) for leaf in jax.tree.leaves(state)]
 
     @cached_property
     def bytes_per_run(self) -> int:

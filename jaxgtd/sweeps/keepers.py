@@ -97,6 +97,9 @@ class OnDisk:
         except DamagedPiece as damage:
             warnings.warn(str(damage), SweepWarning, stacklevel=1)
             return None
-        if piece is not None:
-            self.meter.found(job, piece.step)
+        group = self.meter.groups[job.tranche.group]
+        checkpoints = group.plan.checkpoints(group.first)
+        if piece is None or piece.has_passed(checkpoints):
+            return None
+        self.meter.found(job, min(piece.step, checkpoints[-1]))
         return piece

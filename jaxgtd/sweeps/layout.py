@@ -27,6 +27,8 @@ class Layout:
         keys = list(dict.fromkeys(axis.key for case in cases for axis in case.axes))
         self.has_horizons = _STEPS in keys
         self.names = axis_names([key for key in keys if key != _STEPS], taken)
+        if clash := taken & set(self.names.values()):
+            raise InputError(f'the metric "{clash.pop()}" has the name of an axis. Rename it.')
         if len({frozenset(c.steps for c in cells if c.case is case) for case in cases}) > 1:
             raise InputError("the cases differ in steps, but they share one `step` dimension.")
         first = {axis.key: axis.labels for axis in cases[0].axes if axis.key != _STEPS}

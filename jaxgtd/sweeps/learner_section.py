@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,17 +13,19 @@ import optax
 
 from jaxgtd import algorithms
 from jaxgtd.algorithms import Learner, StepSize
-from jaxgtd.errors import InputError, suggestion
+from jaxgtd.errors import InputError, suggestion, users_code
 from jaxgtd.kernels.parameters import split
 from jaxgtd.problems import arrays
 from jaxgtd.problems.arrays import Floats
 from jaxgtd.sweeps.construct import construct, find, is_import_path, parameters
+from jaxgtd.sweeps.description import as_section
 from jaxgtd.sweeps.names import AVERAGES
 from jaxgtd.sweeps.problem_section import loaded
 from jaxgtd.sweeps.tables import spelling
-from jaxgtd.values import canonical, choice, settings, shown
+from jaxgtd.values import canonical, choice, count, number, settings, shown
 
 _COMMON = ("name", "average", "initial_weights")
+_BOOTSTRAPS = ("sampled", "expected", "greedy")
 _OPTIMIZERS = {
     name: getattr(optax, name) for name in ("sgd", "adagrad", "rmsprop", "adam", "amsgrad")
 }
@@ -49,10 +52,12 @@ class Algorithm:
         return getattr(self.learner, "has_step_size", True)
 
     @property
+    def trace_decay(self) -> float:
+        return float(getattr(self.learner, "trace_decay", None) or 0)
+
+    @property
     def traces(self) -> bool:
-        return bool(
-            getattr(self.learner, "trace_decay", 0) or getattr(self.learner, "emphatic", False)
-        )
+        return bool(self.trace_decay or getattr(self.learner, "emphatic", False))
 
     @property
     def radius(self) -> float | None:
@@ -83,15 +88,16 @@ def _library_made(factory: Any, items: tuple[tuple[str, Hashable], ...]) -> Any:
     return construct(factory, dict(items))
 
 
+def _setting(parameter: inspect.Parameter, value: Any, folder: Path) -> Any:
+    wants = "StepSize" in str(parameter.annotation) or isinstance(parameter.default, StepSize)
+    wants |= parameter.name.endswith("step_size") and isinstance(value, Mapping)
+    if wants and value is not None:
+        return build_step_size(as_section("step_size", value), folder)
+    return _part(parameter.name, loaded(value, folder), folder)
+
+
 def _part(key: str, value: Any, folder: Path) -> Any:
     """Return a setting that may itself be an object: a schedule, an optimizer or a policy."""
-    if key.endswith("step_size") and value is not None:
-        table = (
-            value
-            if isinstance(value, Mapping)
-            else {"schedule" if callable(value) else "scale": value}
-        )
-        return build_step_size(table, folder)
     library = {"optimizer": _OPTIMIZERS, "schedule": _SCHEDULES}.get(key, {})
     if library and isinstance(value, str) and canonical(value) == "none":
         return None
@@ -114,6 +120,9 @@ def _part(key: str, value: Any, folder: Path) -> Any:
         return construct(target, rest) if rest or inspect.isclass(target) else target
     if "learning_rate" in parameters(target):
         rest.setdefault(spelling(rest, "learning_rate"), 1.0)
+    if isinstance(changes := rest.get(name := spelling(rest, "boundaries_and_scales")), Mapping):
+        with users_code(f"reading {name}"):  # TOML's keys are text
+            rest[name] = {count("a boundary", float(t), least=0): by for t, by in changes.items()}
     if not all(isinstance(item, Hashable) for item in rest.values()):
         return construct(target, rest)
     return (
@@ -132,6 +141,28 @@ def build_step_size(section: Mapping[str, Any], folder: Path) -> StepSize:
     if "schedule" in given:
         given["schedule"] = _part("schedule", given["schedule"], folder)
     return construct(StepSize, given)
+
+
+def _check_learner(learner: Any) -> None:
+    name = type(learner).__name__
+    if not isinstance(learner, Learner):
+        raise InputError(f"{name} needs the methods init, update and estimate.")
+    try:
+        hash(split(learner)[1])
+    except TypeError:
+        raise InputError(
+            f"a field of {name} is a list or a dict. Use a tuple or an array."
+        ) from None
+    # These members mean something to jaxgtd, whoever wrote the learner.
+    for member in ("radius", "trace_decay"):
+        value = getattr(learner, member, None)
+        if value is not None and not (isinstance(value, float) and value == math.inf):
+            number(f"{name}.{member}", value, least=0)
+    if (bootstrap := getattr(learner, "bootstrap", "sampled")) not in _BOOTSTRAPS and hasattr(
+        learner, "act"
+    ):
+        hint = suggestion(canonical(bootstrap), _BOOTSTRAPS)
+        raise InputError(f"{name}.bootstrap cannot be {shown(bootstrap)}. {hint}")
 
 
 def build_algorithm(section: Mapping[str, Any], folder: Path) -> Algorithm:
@@ -157,16 +188,9 @@ def build_algorithm(section: Mapping[str, Any], folder: Path) -> Algorithm:
     given = settings(section, (*own, *_COMMON))
     learner = construct(
         factory,
-        {k: _part(k, v, folder) for k, v in given.items() if k in own and k != "name"},
+        {k: _setting(own[k], v, folder) for k, v in given.items() if k in own and k != "name"},
     )
-    if not isinstance(learner, Learner):
-        raise InputError(f"{type(learner).__name__} needs the methods init, update and estimate.")
-    try:
-        hash(split(learner)[1])
-    except TypeError:
-        raise InputError(
-            f"a field of {type(learner).__name__} is a list or a dict. Use a tuple or an array."
-        ) from None
+    _check_learner(learner)
     weights = loaded(given.get("initial_weights"), folder)
     algorithm = Algorithm(
         learner,

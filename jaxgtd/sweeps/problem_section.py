@@ -63,7 +63,7 @@ def build_problem(section: Mapping[str, Any], folder: Path) -> Problem:
     keys = settings(keys, KEYS)
     if "edges" in changes or "transitions" in changes:
         keys = {key: value for key, value in keys.items() if key not in ("edges", "transitions")}
-    if "features" in changes and "name" in source:
+    if "features" in changes:
         keys.pop("action_features", None)
     with located(source["file"]) if path else nullcontext():
         problem = finite_problem(**{**keys, **changes})

@@ -50,6 +50,8 @@ class RunProgram:
     step_size: Hashable
     average: str
     tallies: bool
+    # A user's code may read a global that has changed, so its traces serve one sweep only.
+    sweep: Hashable = None
 
     def vectors(self, setting: Setting, state: Any) -> tuple[Array, Array | None]:
         """Return the learner's estimate, and its second vector if it has one."""

@@ -1,5 +1,6 @@
 """From a block's state at a checkpoint to its metrics."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -67,6 +68,12 @@ class Gauge:
             self._latest(own),
         )
 
+    def _overflowed(self, estimates: Any, state: Any) -> Iterator[np.ndarray]:
+        yield from (leaf for leaf in jax.tree.leaves(estimates) if not np.isfinite(leaf).all())
+        for number, leaf in enumerate(jax.tree.leaves(state)):
+            if not np.isfinite(leaf).all() and self.group.starts_finite[number]:
+                yield leaf
+
     def read(
         self, own: Run, diverged: np.ndarray, skipped: Any = None
     ) -> tuple[dict[str, Floats], np.ndarray]:
@@ -81,9 +88,8 @@ class Gauge:
 
         with np.errstate(all="ignore"):
             weights, auxiliary = self._estimates(own, skipped)
-            for leaf in jax.tree.leaves((weights, auxiliary, own.learner)):
-                if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
-                    diverged = diverged | ~np.isfinite(leaf).reshape(*self.shape, -1).all(axis=2)
+            for leaf in self._overflowed((weights, auxiliary), own.learner):
+                diverged = diverged | ~np.isfinite(leaf).reshape(*self.shape, -1).all(axis=2)
             rewards = {}
             if own.tally is not None:
                 total, steps = sums(own.tally.rewards)

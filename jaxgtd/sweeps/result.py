@@ -17,9 +17,9 @@ import xarray as xr
 
 from jaxgtd.errors import InputError
 from jaxgtd.sweeps.blocks import Job, Piece
+from jaxgtd.sweeps.fingerprint import fingerprint
 from jaxgtd.sweeps.folder import RESULT, replacing
 from jaxgtd.sweeps.groups import Group
-from jaxgtd.sweeps.identity import fingerprint
 from jaxgtd.sweeps.plan import Plan
 from jaxgtd.version import __version__
 
@@ -61,7 +61,9 @@ def skeleton(plan: Plan, extras: Mapping[str, Any], attributes: Mapping[str, Any
         "notes": "\n".join(plan.notes),
         **{f"{name}_version": version for name, version in versions().items()},
     }
-    return xr.Dataset(extras, coordinates, {**provenance, **attributes})
+    frame = xr.Dataset(extras, coordinates, {**provenance, **attributes})
+    # As a variable, text would break arithmetic on the whole result.
+    return frame.set_coords({"prediction_reason"} & set(extras))
 
 
 def variables(plan: Plan) -> dict[str, tuple[dict[str, int], type]]:
@@ -92,7 +94,7 @@ def place(targets: Mapping[str, Any], group: Group, job: Job, piece: Piece) -> N
         name: np.stack([piece.readings[s][name] for s in steps], axis=2) for name in plan.measures
     }
     # A folder that was carried on may have seen a run diverge at a step that is no longer kept.
-    seen = np.array(steps)[np.searchsorted(steps, piece.diverged_at)]
+    seen = np.array([*steps, 0])[np.searchsorted(steps, piece.diverged_at)]
     diverged = np.where(piece.diverged_at < 0, 0, seen)
     edges = [0, *(np.flatnonzero(np.diff(columns[:across])) + 1).tolist(), across]
     for row in range(down):

@@ -29,6 +29,11 @@ def record_of(plan: Plan, tranches: list[Tranche], device: Any) -> dict[str, Any
     }
 
 
+def extent_of(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the part of a record that changes when the sweep is extended."""
+    return {key: record[key] for key in ("seeds", "steps", "rule", "checkpoints", "tranches")}
+
+
 def _carried_checkpoints(plan: Plan, record: dict[str, Any], folder: Folder) -> tuple[int, ...]:
     """Return the checkpoints of the sweep as the folder carries it on."""
     old, steps = tuple(record["checkpoints"]), max(cell.steps for cell in plan.cells)
@@ -63,6 +68,9 @@ def carried_on(
         if found := difference(record["identity"], identity(plan)):
             tuned = steps != record["steps"] and "step_size" in found
             raise folder.refuse(found + " (with a horizon_power, steps sets the scale)" * tuned)
+        if seeds < record["seeds"] or steps < record["steps"]:
+            # An extension that never ended, perhaps a slip of the finger, may be given up.
+            record = record | (record["finished"] or {})
         if seeds < record["seeds"]:
             raise folder.refuse(
                 f"seeds was {record['seeds']:,} and is now {seeds:,}, which is fewer"

@@ -24,7 +24,7 @@ from jaxgtd.sweeps.keepers import InMemory, Meter, OnDisk
 from jaxgtd.sweeps.plan import Plan
 from jaxgtd.sweeps.readings import try_metrics
 from jaxgtd.sweeps.result import in_memory, open_result, result_bytes, skeleton, write_result
-from jaxgtd.sweeps.resuming import carried_on, fresh_tranches, record_of
+from jaxgtd.sweeps.resuming import carried_on, extent_of, fresh_tranches, record_of
 from jaxgtd.sweeps.workers import find_devices, one_blas_thread, run_locally, worker_count
 from jaxgtd.values import choice
 
@@ -48,6 +48,7 @@ class Launch:
                     try_metrics(group)
             advise(plan)
         self.tranches: list[Tranche] = []
+        self.finished: dict[str, Any] | None = None  # how far the folder's result goes
         self._extras: tuple[tuple[int, ...], dict[str, Any]] | None = None
 
     def settle(self, folder: Folder | None) -> None:
@@ -55,6 +56,7 @@ class Launch:
         plan, device = self.plan, self.devices[0]
         if folder is not None and (record := folder.record()) is not None:
             self.tranches = carried_on(plan, self.groups, record, folder, self.engine, device)
+            self.finished = record.get("finished")
         elif not self.tranches:
             seeds = range(plan.description.seeds)
             self.tranches = fresh_tranches(self.groups, seeds, self.engine, device)
@@ -137,7 +139,8 @@ def execute(
                 if fresh:
                     folder.clear()
                 launch.settle(folder)
-                folder.write_record(record_of(plan, launch.tranches, launch.devices[0]))
+                record = record_of(plan, launch.tranches, launch.devices[0])
+                folder.write_record(record | {"finished": launch.finished})
         jobs = launch.jobs if shard is None else launch.jobs[shard[0] :: shard[1]]
         meter = Meter(groups, jobs, progress)
         keeper: Any = InMemory(groups, meter) if folder is None else OnDisk(folder, meter)
@@ -162,6 +165,7 @@ def execute(
             return None
         _check_room(launch, folder, fresh=False)
         write_result(folder.path / RESULT, launch.frame(), plan, _pieces(groups, jobs, folder))
+        folder.write_record(record | {"finished": extent_of(record)})
         then(result := open_result(folder.path))
         return result
 

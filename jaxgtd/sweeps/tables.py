@@ -9,7 +9,7 @@ from jaxgtd.values import canonical, shown
 Table = dict[str, Any]
 
 # The keys under these are the user's own labels or data.
-_VERBATIM = {"metrics", "samples", "options"}
+_VERBATIM = {"metrics", "samples", "options", "boundaries_and_scales"}
 
 
 def nested(table: Mapping[Any, Any], labelled: bool = False) -> Table:

@@ -77,7 +77,7 @@ def largest_inverse_temperature(cell: Cell, exact: Exact) -> float:
 
     def at(beta: float) -> Assumptions:
         learner = dataclasses.replace(cell.learner, inverse_temperature=beta)
-        theory = ControlTheory(problem, policy_of(learner, problem))
+        theory = ControlTheory(problem, policy_of(learner, problem, exact.token))
         return _assumptions(cell, theory, learner, theory.root_near(np.zeros(cell.features)))
 
     return assumptions.largest_inverse_temperature(at)

@@ -11,6 +11,7 @@ import pytest
 import xarray as xr
 
 import jaxgtd
+from jaxgtd.algorithms import TD
 from jaxgtd.sweeps import result as results
 from jaxgtd.sweeps import workers
 from jaxgtd.sweeps.folder import Folder
@@ -72,6 +73,34 @@ def test_more_seeds_compute_only_the_new_ones(tmp_path, made):
     result = jaxgtd.run(sweep(seeds=100, sweep=axes), tmp_path)
     assert made() == 2 * 79 * 600
     xr.testing.assert_allclose(result, jaxgtd.run(sweep(seeds=100, sweep=axes)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("slip", [{"steps": 10**6}, {"seeds": 10**4}])
+@pytest.mark.parametrize("meant", [{}, {"steps": 700}, {"seeds": 40}])
+def test_an_extension_that_never_ended_may_be_given_up(tmp_path, monkeypatch, slip, meant):
+    def of(changes):
+        return sweep(**{"steps": 600, "checkpoints": 2} | changes)
+
+    def interrupted(folder, job, piece):
+        save(folder, job, piece)
+        raise KeyboardInterrupt
+
+    jaxgtd.run(of({}), tmp_path / "slipped")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        save = Folder.save
+        patch.setattr(Folder, "save", interrupted)
+        jaxgtd.run(of(slip), tmp_path / "slipped")
+    with pytest.raises(jaxgtd.InputError, match="was 600 and is now 500"):
+        jaxgtd.run(of({"steps": 500}), tmp_path / "slipped")
+    jaxgtd.run(of({}), tmp_path / "clean")
+    same_numbers(*(jaxgtd.run(of(meant), tmp_path / name) for name in ("slipped", "clean")))
+
+
+def test_objects_in_another_order_are_a_different_sweep(tmp_path):
+    learners = [TD(), TD(trace_decay=0.5)]
+    jaxgtd.run(sweep(sweep={"algorithm": learners}), tmp_path)
+    with pytest.raises(jaxgtd.InputError, match="trace_decay"):
+        jaxgtd.run(sweep(sweep={"algorithm": learners[::-1]}), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,10 @@ def test_objectives_with_no_exact_gap_are_refused():
 def test_descent_ascent_finds_the_saddle_point_on_a_box_s_face():
     solution = solved(DOMAINS["boxes"])
     sweep = {"steps": 20_000, "seeds": 16, "problem": solution.problem, "metrics": ["weights"]}
-    sweep |= {"algorithm": {"name": "gda", "average": "tail"}, "step_size": {"scale": 1, "power": 0.7}}
+    sweep |= {
+        "algorithm": {"name": "gda", "average": "tail"},
+        "step_size": {"scale": 1, "power": 0.7},
+    }
     last = jaxgtd.run(sweep)["weights"].isel(step=-1).mean("seed")
     np.testing.assert_allclose(last, solution.fixed_point, atol=0.03)
 
