@@ -44,7 +44,7 @@ def main(argv=None):
         device = jax.devices(options.device)[0]
     except RuntimeError:
         parser.error('JAX finds no GPU. Install it with: pip install ".[cuda,benchmark]"')
-    settings = Settings(options.device, options.quick, *((0, 1) if options.quick else (1.0, 2)))
+    settings = Settings(options.device, options.quick, *((0, 1) if options.quick else (1.0, 4)))
     warnings.simplefilter("ignore", SweepWarning)  # advice on learning, which is not the point here
     about, sections = machine.describe(options.device), {}
     options.out.mkdir(parents=True, exist_ok=True)

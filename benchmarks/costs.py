@@ -16,6 +16,8 @@ from benchmarks.machine import cores
 from benchmarks.report import Table
 from benchmarks.timing import fastest, seconds
 from benchmarks.workloads import GRID
+from jaxgtd.analysis.figures import draw_result
+from jaxgtd.analysis.summary import summarise, write_summary
 
 _STATUS = Path("/proc/self/status")
 _TINY_SWEEP = """\
@@ -32,6 +34,10 @@ def _sweep(settings, updates, **changes):
     if settings.quick:
         return replace(GRID, seeds=64).sweep(int(updates / GRID.runs / 100), **changes)
     return GRID.sweep(round(updates / GRID.runs), **changes)
+
+
+def _updates(sweep):
+    return sweep["steps"] * sweep["seeds"] * GRID.step_sizes
 
 
 def _as_users_do(sweep):
@@ -54,14 +60,21 @@ def _compared(settings, calls):
 def threads(settings):
     if cores() < 2:
         return [Table("Two cores against one", [{"skipped": "there is only one core"}])]
-    calls = {
-        f"fused on {count} thread{'s' * (count > 1)}": (
-            _sweep(settings, 5e8),
-            {"engine": "fused", "device": "cpu", "threads": count},
-        )
-        for count in (2, 1)
-    }
-    return [Table("Two cores against one", _compared(settings, calls))]
+    rows = []
+    for updates in [5e8] if settings.quick else [5e8, 2e9]:
+        sweep, options = _sweep(settings, updates), {"engine": "fused", "device": "cpu"}
+        calls = {count: (sweep, {**options, "threads": count}) for count in (1, 2)}
+        one, two = (row["seconds"] for row in _compared(settings, calls))
+        times = {"one thread (s)": one, "two threads (s)": two, "ratio": one / two}
+        rows.append({"updates": f"{_updates(sweep):.0e}", **times})
+    return [Table("Two cores against one", rows)]
+
+
+def _report(folder):
+    """Write what the command line adds to a saved result."""
+    with jaxgtd.open_result(folder) as result:
+        write_summary(summarise(result), Path(folder, "summary.csv"))
+        draw_result(result, Path(folder), "png")
 
 
 def metrics(settings):
@@ -73,11 +86,13 @@ def metrics(settings):
             "the same, saved to a folder": (_as_users_do(bare), {"out": folder, "fresh": True}),
         }
         rows = _compared(settings, calls)
+        whole = rows[-1]["seconds"] + seconds(_report, folder)
+    times = {"seconds": whole, "× the first": whole / rows[0]["seconds"]}
+    rows.append({"sweep": "the same, with the summary and figures", **times})
     for before, row in pairwise(rows):
         row["added (s)"] = row["seconds"] - before["seconds"]
         row["added share (%)"] = 100 * row["added (s)"] / row["seconds"]
-    updates = bare["steps"] * bare["seeds"] * GRID.step_sizes
-    return [Table(f"Metrics and saving, in a sweep of {updates:.0e} updates", rows)]
+    return [Table(f"Metrics and saving, in a sweep of {_updates(bare):.0e} updates", rows)]
 
 
 def scaling(settings):
@@ -87,7 +102,7 @@ def scaling(settings):
         "ten times the steps": ({**sweep, "steps": 10 * sweep["steps"]}, {}),
         "ten times the seeds": ({**sweep, "seeds": 10 * sweep["seeds"]}, {}),
     }
-    return [Table("Ten times the work", _compared(settings._replace(repeats=1), calls))]
+    return [Table("Ten times the work", _compared(settings, calls))]
 
 
 def _peak(sweep, device):

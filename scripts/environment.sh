@@ -11,7 +11,7 @@ environment() {
     fi
     echo "Installing jaxgtd in $folder" >&2
     "$python" -m venv "$folder" &&
-        "$folder/bin/python" -m pip install --quiet --disable-pip-version-check \
+        "$folder/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
             --editable "$root[$extras]" >&2 &&
         echo "$wanted" >"$folder/installed"
 }

@@ -24,7 +24,9 @@ ENGINES = ("auto", "xla", "fused")
 _AUTO_OPERATIONS, _AUTO_OPERATIONS_ALONE = 24_000, 12_000
 _VECTOR = 16
 # A CPU's grid is cut into this many blocks, for the cores to share, within a range of sizes.
-_CPU_BLOCKS = 8
+_CPU_BLOCKS = {"xla": (8, 8), "fused": (8, 256)}
+# Measuring a block costs about 40 ms whatever its size, so further blocks each get about a second.
+_BLOCK_UPDATES = 2**27
 _CPU_RUNS = {"xla": (512, 2048), "fused": (128, 2048)}
 # The settings of a vector of streams take turns at each step, so all should fit the first cache.
 _FUSED_SETTINGS = 16
@@ -104,13 +106,17 @@ def _share(total: int, most: int, multiple: int = 1) -> int:
     return min(fitting, key=lambda size: -(-total // size) * (size + most / 8))
 
 
+def _within(number: int, least: int, most: int) -> int:
+    return min(max(number, least), most)
+
+
 def block_shape(
-    name: str, device: jax.Device, settings: int, streams: int, bytes_per_run: int
+    name: str, device: jax.Device, settings: int, streams: int, steps: int, bytes_per_run: int
 ) -> tuple[int, int]:
     """Return the (settings, streams) of a block, for a grid of this size."""
     if device.platform == "cpu":
-        fewest, most = _CPU_RUNS[name]
-        runs, memory = min(max(settings * streams // _CPU_BLOCKS, fewest), most), _CPU_BLOCK_BYTES
+        blocks = _within(settings * streams * steps // _BLOCK_UPDATES, *_CPU_BLOCKS[name])
+        runs, memory = _within(settings * streams // blocks, *_CPU_RUNS[name]), _CPU_BLOCK_BYTES
     else:
         limit = (device.memory_stats() or {}).get("bytes_limit", 2**33)
         runs, memory = _GPU_RUNS, int(limit * _GPU_MEMORY_SHARE)

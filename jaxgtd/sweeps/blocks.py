@@ -64,7 +64,8 @@ def jobs_of(tranche: Tranche, group: Group) -> Iterator[Job]:
 
 
 def new_tranche(index: int, group: Group, seeds: range, requested: str, device: Any) -> Tranche:
-    grid = len(group.cells), len(group.cells[0]) * len(seeds), group.bytes_per_run
+    streams = len(group.cells[0]) * len(seeds)
+    grid = len(group.cells), streams, group.first.steps, group.bytes_per_run
     with group.precision():
         likely = "fused" if device.platform == "cpu" and requested != "xla" else "xla"
         example = group.example(engines.block_shape(likely, device, *grid))

@@ -188,12 +188,17 @@ def test_auto_goes_by_the_count_of_operations():
 def test_blocks_fit_the_grid_and_the_memory_with_little_padding(name, device):
     for settings in (1, 3, 8, 100, 5000):
         for streams in (1, 5, 100, 1024, 10**6):
-            for size in (200, 10**7, 10**11):
-                down, across = engines.block_shape(name, device, settings, streams, size)
+            for steps, size in itertools.product((10, 300_000, 10**8), (200, 10**7, 10**11)):
+                down, across = engines.block_shape(name, device, settings, streams, steps, size)
                 assert 1 <= down <= settings and 1 <= across <= streams
                 assert down * across * size <= max(2**31, size)
                 padded = -(-settings // down) * down * -(-streams // across) * across
                 assert padded <= 1.35 * settings * streams
+
+
+@pytest.mark.parametrize(("steps", "blocks"), [(1000, 8), (2**18, 16), (10**7, 64)])
+def test_a_longer_sweep_has_blocks_for_more_cores(steps, blocks):
+    assert engines.block_shape("fused", CPU, 8, 1024, steps, 200) == (8, 1024 // blocks)
 
 
 def test_llvmlite_is_loaded_only_to_compile():
