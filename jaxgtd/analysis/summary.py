@@ -156,9 +156,13 @@ def summary_table(rows: Sequence[Row], width: int = 80) -> Table:
 
     caption = ["Final means over seeds; ± is a 95% interval."]
     if any(text.startswith("*") for _, texts in leading for text in texts):
-        caption.append("* The error has reached a plateau.")
+        caption.append("* The error is on a plateau: at its floor, or not yet falling.")
     if notes and notes[0][0] != "diverged" and metrics[0] != "squared_error":
         caption.append("The prediction is of squared_error.")
+    if any(
+        row and (row.ratio_to_prediction > 3 or row.ratio_to_prediction < 1 / 3) for row in ratios
+    ):
+        caption.append("A run may be too short to near a predicted asymptote: see jaxgtd predict.")
     if len(cells) > len(shown):
         caption.append(f"These are the first {len(shown)} of {len(cells):,} cells.")
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0), pad_edge=False)

@@ -12,7 +12,7 @@ from jaxgtd.sweeps.cells import Cell
 from jaxgtd.sweeps.linearising import LinearModel
 from jaxgtd.sweeps.models import Cancelling, Model
 from jaxgtd.sweeps.premises import steps_of
-from jaxgtd.theory.asymptotes import Asymptote, asymptote, noiseless
+from jaxgtd.theory.asymptotes import Asymptote, asymptote, noiseless, safe_scale
 from jaxgtd.theory.curves import Schedule
 from jaxgtd.theory.floors import Settled
 
@@ -30,10 +30,7 @@ class Caution(NamedTuple):
     def __str__(self) -> str:
         if not self.side:
             return f"{self.fault}."
-        # Rounded towards safety, so that the scale as printed is enough.
-        unit = 10.0 ** (math.floor(math.log10(self.scale)) - 2)
-        shown = (math.ceil if self.side == "above" else math.floor)(self.scale / unit) * unit
-        return f"{self.fault}. A scale {self.side} {shown:.3g} would mend that."
+        return f"{self.fault}. A scale {safe_scale(self.side, self.scale)} would mend that."
 
 
 def schedule_of(cell: Cell) -> Schedule:

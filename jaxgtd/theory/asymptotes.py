@@ -128,6 +128,12 @@ def noiseless(steps: Steps, average: str) -> Asymptote:
     )
 
 
+def safe_scale(side: str, edge: float) -> str:
+    """Say "above" or "below" an edge, rounded so that the scale as printed is enough."""
+    unit = 10.0 ** (math.floor(math.log10(edge)) - 2)
+    return f"{side} {(math.ceil if side == 'above' else math.floor)(edge / unit) * unit:.3g}"
+
+
 def _harmonic(model: Linearisation, gain: float, average: str) -> Asymptote:
     """The step is g/t."""
     if average == "weighted":
@@ -143,7 +149,7 @@ def _harmonic(model: Linearisation, gain: float, average: str) -> Asymptote:
         return Asymptote(
             -1.0 if speed > 1 - _CLOSE else -speed,
             reason=f"2gκ = {speed:.3g} is not above 1, so the error falls as {law}, and has no "
-            f"constant. A scale above {gain / speed:.3g} would give 1/T.",
+            f"constant. A scale {safe_scale('above', gain / speed)} would give 1/T.",
         )
     try:
         return Asymptote(-1.0, _harmonic_constant(model, gain, average))

@@ -75,3 +75,10 @@ def test_table_leads_with_a_metric_of_every_cell_and_marks_a_plateau():
     flat = labelled(noise(512)).to_dataset(name="gap")
     assert "plateau" in printed(summarise(flat))
     assert "plateau" not in printed(summarise(flat / labelled([STEPS] * 512)))
+
+
+def test_table_explains_a_ratio_far_from_the_prediction():
+    near = grid_result().isel(scale=[0])
+    far = near.assign(predicted_squared_error=near["predicted_squared_error"] / 100)
+    assert "asymptote" not in printed(summarise(near))
+    assert "asymptote" in printed(summarise(far))

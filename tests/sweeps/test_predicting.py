@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import re
 import warnings
 from dataclasses import dataclass
 
@@ -509,3 +510,15 @@ def test_the_command_prints_a_table_and_json(tmp_path, capsys):
     table = capsys.readouterr().out
     assert "[b]plain" in table and f"{plain['constant']:.4g}" in table
     assert replayed["reason"] in table
+
+
+@pytest.mark.parametrize("feature_scale", [0.9, 1.0, 1.1, 1.2])
+def test_the_advised_scale_is_enough_as_printed(feature_scale):
+    changes = {
+        "problem": SCALAR | {"feature_scale": feature_scale},
+        "step_size": {"scale": 0.1, "power": 1},
+    }
+    edge = 1 / (2 * KAPPA * feature_scale**2)
+    said = " ".join([*notes(**changes), predict(**changes)["reason"].item()])
+    scales = [float(scale) for scale in re.findall(r"scale above ([\d.]+)", said)]
+    assert len(scales) == 2 and all(edge <= scale < 1.01 * edge for scale in scales)
