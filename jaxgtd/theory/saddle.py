@@ -73,11 +73,6 @@ class SaddleSolution:
         return np.concatenate(parts)
 
     @cached_property
-    def interior(self) -> bool:
-        """Whether the unconstrained saddle point lies in the domains."""
-        return bool(np.array_equal(self.projected(self._free_point), self._free_point))
-
-    @cached_property
     def _free_point(self) -> Floats:
         if np.linalg.matrix_rank(self.hessian) < len(self.hessian):
             raise Unavailable(

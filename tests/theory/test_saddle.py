@@ -64,7 +64,6 @@ def test_the_gap_agrees_with_scipy_and_vanishes_at_the_saddle_point(name):
     expected = [gap_by_scipy(point, DOMAINS[name]) for point in points]
     np.testing.assert_allclose(solution.gap(points), expected, rtol=1e-6)
     assert gap_by_scipy(solution.fixed_point, DOMAINS[name]) == pytest.approx(0, abs=1e-6)
-    assert solution.interior == (name == "wide")
 
 
 def test_objectives_with_no_exact_gap_are_refused():
