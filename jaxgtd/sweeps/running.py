@@ -148,7 +148,7 @@ def execute(
         local += f" on {len(launch.devices)} devices" * (len(launch.devices) > 1)
         meter.console.print(launch.headline(local if scheduler is None else "on a Dask cluster"))
         for note in plan.notes:
-            warnings.warn(note, SweepWarning, stacklevel=3)
+            warnings.warn(note, SweepWarning, stacklevel=4)
         total, began = meter.total, time.perf_counter()
         with meter.running():
             if scheduler is None:

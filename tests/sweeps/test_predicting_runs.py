@@ -128,3 +128,10 @@ def test_td_on_baird_is_reported_before_it_runs(tmp_path):
     assert "predicted_squared_error" not in result
     with pytest.raises(AssertionError, match="Nothing is predicted: the mean update is unstable"):
         assert_matches_prediction(result)
+
+
+def test_a_warning_points_at_the_callers_line():
+    small = {"steps": 10, "seeds": 2, "problem": "ring", "algorithm": "gtd2"}
+    with pytest.warns(jaxgtd.SweepWarning, match="too small") as caught:
+        jaxgtd.run(small | {"step_size": {"scale": 0.01, "power": 1}})
+    assert {warning.filename for warning in caught} == {__file__}
