@@ -19,7 +19,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(speed.workloads, speed.runs, speed.features),
-        *(costs.threads, costs.metrics, costs.scaling, costs.memory, costs.start),
+        *(costs.threads, costs.metrics, costs.profile, costs.scaling, costs.memory, costs.start),
     )
 }
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import jaxgtd
 from benchmarks.machine import cores
 from benchmarks.report import Table
+from benchmarks.shares import shares
 from benchmarks.timing import fastest, seconds
 from benchmarks.workloads import GRID
 from jaxgtd.analysis.figures import draw_result
@@ -93,6 +94,18 @@ def metrics(settings):
         row["added (s)"] = row["seconds"] - before["seconds"]
         row["added share (%)"] = 100 * row["added (s)"] / row["seconds"]
     return [Table(f"Metrics and saving, in a sweep of {_updates(bare):.0e} updates", rows)]
+
+
+def profile(settings):
+    rows = []
+    for updates, default in ((5e8, False), (1e9, True)):
+        sweep = _sweep(settings, updates)
+        row = {"updates": f"{_updates(sweep):.0e}"}
+        row["measured"] = "the default metrics at 60 checkpoints" if default else "the last weights"
+        sweep = _as_users_do(sweep) if default else sweep
+        jaxgtd.run({**sweep, "steps": 2, "checkpoints": [2]}, device=settings.device)
+        rows.append(row | shares(sweep, 2, settings.device, settings.repeats))
+    return [Table("Where two threads' time goes", rows)]
 
 
 def scaling(settings):

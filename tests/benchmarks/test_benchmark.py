@@ -31,6 +31,8 @@ def test_a_quick_run_writes_every_section(tmp_path, capsys, monkeypatch):
     speeds = {row["contender"]: row["million updates/s"] for row in details}
     assert speeds["Numba"] == "skipped: numba is not installed"
     assert ratios[0]["× plain JAX"] == pytest.approx(speeds["fused"] / speeds["plain JAX"])
+    for row in record["sections"]["profile"][0]["rows"]:
+        assert all(0 < share < 100 for name, share in row.items() if "%" in name)
     assert "| gtd2-grid | fused |" in capsys.readouterr().out
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
 
