@@ -98,14 +98,13 @@ def metrics(settings):
 
 def profile(settings):
     rows = []
-    for updates, default in ((5e8, False), (1e9, True)):
-        sweep = _sweep(settings, updates)
-        row = {"updates": f"{_updates(sweep):.0e}"}
-        row["measured"] = "the default metrics at 60 checkpoints" if default else "the last weights"
-        sweep = _as_users_do(sweep) if default else sweep
-        jaxgtd.run({**sweep, "steps": 2, "checkpoints": [2]}, device=settings.device)
-        rows.append(row | shares(sweep, 2, settings.device, settings.repeats))
-    return [Table("Where two threads' time goes", rows)]
+    for updates in [1e9] if settings.quick else [1e9, 1e10]:
+        sweep = _as_users_do(_sweep(settings, updates))
+        jaxgtd.run({**sweep, "steps": 2}, device=settings.device)
+        with tempfile.TemporaryDirectory() as folder:
+            found = shares(sweep, 2, out=folder, device=settings.device)
+        rows.append({"updates": f"{_updates(sweep):.0e}", **found})
+    return [Table("Where two threads' time goes, with the default metrics saved", rows)]
 
 
 def scaling(settings):

@@ -8,36 +8,40 @@ from unittest import mock
 import jaxgtd
 from jaxgtd.engines.fused.engine import FusedBlock
 from jaxgtd.engines.xla import XlaBlock
+from jaxgtd.sweeps import running
+from jaxgtd.sweeps.folder import Folder
 from jaxgtd.sweeps.readings import Gauge
 
 _PARTS = {
     "updates (%)": [(FusedBlock, "advance"), (XlaBlock, "advance")],
     "metrics (%)": [(FusedBlock, "own"), (XlaBlock, "own"), (Gauge, "read")],
+    "saving (%)": [(Folder, "save"), (running, "write_result")],
 }
 
 
-def _timed(function, times):
+def _timed(function, times, weight):
     def call(*args):
         began = time.perf_counter()
         try:
             return function(*args)
         finally:
-            times.append(time.perf_counter() - began)
+            times.append(weight * (time.perf_counter() - began))
 
     return call
 
 
-def shares(sweep, threads, device, repeats):
-    """Return each part's share of threads × wall time, over all the repeats."""
+def shares(sweep, threads, **options):
+    """Return each part's share of threads × wall time."""
     times = defaultdict(list)
     with ExitStack() as patches:
         for part, methods in _PARTS.items():
             for owner, name in methods:
-                timed = _timed(getattr(owner, name), times[part])
+                # Every thread waits while the result is written.
+                weight = threads if owner is running else 1
+                timed = _timed(getattr(owner, name), times[part], weight)
                 patches.enter_context(mock.patch.object(owner, name, timed))
         began = time.perf_counter()
-        for _ in range(repeats):
-            jaxgtd.run(sweep, threads=threads, device=device)
+        jaxgtd.run(sweep, threads=threads, **options)
         whole = threads * (time.perf_counter() - began)
     found = {part: 100 * sum(spans) / whole for part, spans in times.items()}
     return {**found, "setting up or idle (%)": 100 - sum(found.values())}
