@@ -10,6 +10,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from jaxgtd.errors import InputError
+from jaxgtd.sweeps.names import NEAREST
 
 Floats = NDArray[np.float64]
 Index = dict[str, int]
@@ -17,7 +18,6 @@ Labels = dict[str, Any]
 
 # These follow from a cell's settings, so they do not name it.
 DERIVED = ("second_eigenvalue", "mixing_time", "prediction_reason")
-REWARDS = ("reward_per_step", "return_per_episode")
 SCALES = ("scale", "step_size_scale", "step_size.scale")  # two words where names collide
 
 
@@ -88,7 +88,7 @@ def metrics_of(result: xr.Dataset) -> list[str]:
         for name, variable in result.data_vars.items()
         if {"seed", "step"} <= set(variable.dims)
         and "feature" not in variable.dims
-        and name != "nearest_fixed_point"  # a label, which has no mean or rate
+        and name != NEAREST  # a label, which has no mean or rate
     ]
     listed = [name for name in str(result.attrs.get("metrics", "")).split() if name in curves]
     return list(dict.fromkeys(listed + curves))

@@ -7,7 +7,6 @@ import xarray as xr
 from scipy.special import bdtr
 
 from jaxgtd.analysis.cells import (
-    REWARDS,
     as_errors,
     as_number,
     as_numbers,
@@ -19,6 +18,7 @@ from jaxgtd.analysis.cells import (
 from jaxgtd.analysis.curves import Curve, best_of, check_criterion, curves_of, grouped, scored
 from jaxgtd.analysis.sample import PIECE, Sample, critical, mean_interval, read, read_block
 from jaxgtd.errors import InputError
+from jaxgtd.sweeps.names import REWARDS
 
 
 def mean_curve(errors: Any, *, steps: Any = None, confidence: float = 0.95) -> xr.Dataset:

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import REWARDS, Floats, Index, Labels, indices, labels_of
+from jaxgtd.analysis.cells import Floats, Index, Labels, indices, labels_of
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.errors import InputError
+from jaxgtd.sweeps.names import REWARDS
 
 CRITERIA = ("final", "mean")
 

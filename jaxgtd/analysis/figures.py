@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 
 from jaxgtd.analysis import drawing
 from jaxgtd.analysis.cells import (
-    REWARDS,
     SCALES,
     as_errors,
     at,
@@ -40,6 +39,7 @@ from jaxgtd.analysis.drawing import ASYMPTOTE, EXACT, Frame
 from jaxgtd.analysis.styles import Styles, literal, mark_log, panels_of, spread
 from jaxgtd.analysis.summary import PREDICTIONS, in_order
 from jaxgtd.errors import InputError, suggestion
+from jaxgtd.sweeps.names import REWARDS
 
 FORMATS = ("png", "pdf", "svg")
 PANELS = 12

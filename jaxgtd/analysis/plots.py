@@ -15,7 +15,7 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from jaxgtd.analysis import drawing
-from jaxgtd.analysis.cells import REWARDS, as_errors, as_number, as_numbers, at, describe, show
+from jaxgtd.analysis.cells import as_errors, as_number, as_numbers, at, describe, show
 from jaxgtd.analysis.comparisons import with_scales
 from jaxgtd.analysis.curves import (
     Curve,
@@ -30,6 +30,7 @@ from jaxgtd.analysis.drawing import EXACT, Frame
 from jaxgtd.analysis.references import as_reference
 from jaxgtd.analysis.styles import Styles, literal, mark_log
 from jaxgtd.errors import InputError, suggestion
+from jaxgtd.sweeps.names import REWARDS
 
 __all__ = ["plot_curves", "plot_heat_map", "plot_ratio", "plot_sensitivity"]
 

@@ -16,7 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxgtd.analysis.cells import (
-    REWARDS,
     Index,
     Labels,
     as_errors,
@@ -29,6 +28,7 @@ from jaxgtd.analysis.cells import (
 )
 from jaxgtd.analysis.rates import fit
 from jaxgtd.analysis.sample import Sample, mean_interval, read
+from jaxgtd.sweeps.names import REWARDS
 
 FORMAT_VERSION = 1
 TABLE_ROWS = 100

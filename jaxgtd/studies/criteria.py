@@ -51,6 +51,12 @@ def all_of(judgements: Iterable[Judgement]) -> Judgement:
     return worst._replace(details=tuple(detail for one in each for detail in one.details))
 
 
+def together(first: Judgement, *others: Judgement) -> Judgement:
+    """Return the worst verdict and all the details, with the number that `first` measures."""
+    worst = all_of([first, *others])
+    return first._replace(verdict=worst.verdict, details=worst.details)
+
+
 def within(
     value: float, low: float, high: float, least: float = -math.inf, most: float = math.inf
 ) -> Judgement:

@@ -1,5 +1,6 @@
 """Blocks of runs: the unit of work, of saving and of resuming."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxgtd import engines
+from jaxgtd.engines.program import Block
 from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.sweeps.groups import Group
 from jaxgtd.sweeps.readings import Gauge, sums
@@ -94,6 +96,18 @@ class Piece:
         return any(step < self.step and step not in self.readings for step in checkpoints)
 
 
+def load_block(group: Group, job: Job, piece: Piece | None, device: Any) -> tuple[Block, Gauge]:
+    """Return a job's runs on the device, at their start or where `piece` left them."""
+    rows, columns, seeds = job.members(group)
+    inputs = group.inputs(rows, columns, seeds)
+    if piece is None:
+        carry = group.start(inputs, rows, columns)
+    else:
+        carry = jax.tree.unflatten(jax.tree.structure(group.one_run), piece.carry)
+    engine = engines.build(job.tranche.engine, group.program, inputs, carry, device)
+    return engine.load(inputs, carry), Gauge(group, inputs, rows, columns)
+
+
 def work(
     group: Group, job: Job, piece: Piece | None, device: Any, report: Callable[[int], bool]
 ) -> Piece:
@@ -101,22 +115,13 @@ def work(
 
     `report` is told the steps made since it was last called.
     """
-    checkpoints = group.plan.checkpoints(group.first)
+    checkpoints = group.checkpoints
     tail = group.first.algorithm.average == "tail"
     wanted, halves = set(checkpoints), {step // 2 for step in checkpoints} if tail else set()
-    rows, columns, seeds = job.members(group)
     with group.precision():
-        inputs = group.inputs(rows, columns, seeds)
-        if piece is None:
-            carry = group.start(inputs, rows, columns)
-            piece = Piece(0, [], np.full(job.tranche.shape, -1))
-        else:
-            carry = jax.tree.unflatten(jax.tree.structure(group.one_run), piece.carry)
-        block = engines.build(job.tranche.engine, group.program, inputs, carry, device).load(
-            inputs, carry
-        )
-        gauge = Gauge(group, inputs, rows, columns)
-        span = max(1, _FIRST_SPAN_WORK // (rows.size * columns.size * group.first.features))
+        block, gauge = load_block(group, job, piece, device)
+        piece = piece or Piece(0, [], np.full(job.tranche.shape, -1))
+        span = max(1, _FIRST_SPAN_WORK // (math.prod(job.tranche.shape) * group.first.features))
         paused = False
         for stop in sorted(step for step in wanted | halves if step >= piece.step):
             while piece.step < stop and not paused:

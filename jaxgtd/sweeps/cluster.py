@@ -126,7 +126,7 @@ def run_on_cluster(
 
     def submit(job: Job, piece: Piece | None) -> None:
         group = groups[job.tranche.group]
-        if not (piece and piece.covers(group.plan.checkpoints(group.first))):
+        if not (piece and piece.covers(group.checkpoints)):
             call = functools.partial(_leg, job=job, piece=piece)
             key = f"jaxgtd-{order.token}-{job.name}-{piece.step if piece else 0}"
             future = client.submit(call, shared, key=key, retries=_RETRIES)

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgtd import engines
-from jaxgtd.sweeps.blocks import Job, jobs_of
+from jaxgtd.sweeps.blocks import Job, jobs_of, load_block
 from jaxgtd.sweeps.groups import Group
-from jaxgtd.sweeps.readings import Gauge
 from jaxgtd.sweeps.result import result_bytes
 from jaxgtd.sweeps.running import Launch
 
@@ -29,15 +27,9 @@ class Estimate(NamedTuple):
 
 
 def _block_seconds(group: Group, job: Job, device: Any) -> float:
-    rows, columns, seeds = job.members(group)
-    checkpoints = group.plan.checkpoints(group.first)
+    checkpoints, done, span = group.checkpoints, 0, 16
     with group.precision():
-        inputs = group.inputs(rows, columns, seeds)
-        carry = group.start(inputs, rows, columns)
-        block = engines.build(job.tranche.engine, group.program, inputs, carry, device).load(
-            inputs, carry
-        )
-        gauge, done, span = Gauge(group, inputs, rows, columns), 0, 16
+        block, gauge = load_block(group, job, None, device)
         for _ in range(2):  # the first reading compiles
             block.advance(done, done := done + 1)
             began = time.perf_counter()

@@ -83,6 +83,10 @@ class Group:
             dtype=first.dtype,
         )
 
+    @property
+    def checkpoints(self) -> tuple[int, ...]:
+        return self.plan.checkpoints(self.first)
+
     def precision(self) -> Any:
         return jax.enable_x64(self.first.dtype == "float64")
 
@@ -217,7 +221,7 @@ class Group:
         state = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.one_run))
         widths = sum(self.first.features if name == "weights" else 1 for name in self.plan.measures)
         widths += 2 * self.first.features * (self.first.algorithm.average == "tail")
-        return state + 8 * widths * len(self.plan.checkpoints(self.first))
+        return state + 8 * widths * len(self.checkpoints)
 
 
 def _structure(value: Any) -> Hashable:

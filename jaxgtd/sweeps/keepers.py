@@ -43,7 +43,7 @@ class Meter:
 
     def _last(self, job: Job) -> int:
         group = self.groups[job.tranche.group]
-        return group.plan.checkpoints(group.first)[-1]
+        return group.checkpoints[-1]
 
     def found(self, job: Job, steps: int) -> None:
         with self._lock:
@@ -81,7 +81,7 @@ class InMemory:
 
     def keep(self, job: Job, piece: Piece) -> None:
         group = self.groups[job.tranche.group]
-        if piece.covers(group.plan.checkpoints(group.first)):
+        if piece.covers(group.checkpoints):
             with self._lock:
                 place(self.arrays, group, job, piece)
 
@@ -98,7 +98,7 @@ class OnDisk:
             warnings.warn(str(damage), SweepWarning, stacklevel=1)
             return None
         group = self.meter.groups[job.tranche.group]
-        checkpoints = group.plan.checkpoints(group.first)
+        checkpoints = group.checkpoints
         if piece is None or piece.has_passed(checkpoints):
             return None
         self.meter.found(job, min(piece.step, checkpoints[-1]))

@@ -1,7 +1,8 @@
 """A sweep, checked and solved, before anything is simulated or written."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -58,12 +59,12 @@ class Plan:
         return lines
 
     @staticmethod
-    def optional(answer: Callable[[Cell], object], cell: Cell) -> object:
-        """Return an exact answer, or None where there is none."""
+    def optional(answer: Callable[[Cell], Any], cell: Cell, otherwise: Any = None) -> Any:
+        """Return an exact answer, or `otherwise` where there is none."""
         try:
             return answer(cell)
         except Unavailable:
-            return None
+            return otherwise
 
     @cached_property
     def metrics(self) -> Requested:
@@ -100,16 +101,11 @@ class Plan:
         return len(getattr(self.optional(self.exact.limits, cell), "solutions", ()))
 
     def mixing_coordinates(self) -> dict[str, tuple[tuple[str, ...], np.ndarray]]:
-        def known(answer: Callable[[Cell], float]) -> Callable[[Cell], float]:
-            def value(cell: Cell) -> float:
-                try:
-                    return answer(cell)
-                except Unavailable:
-                    return np.nan
-
-            return value
-
+        answers = {
+            "second_eigenvalue": self.exact.second_eigenvalue,
+            "mixing_time": self.exact.mixing_time,
+        }
         return {
-            "second_eigenvalue": self.layout.coordinate(known(self.exact.second_eigenvalue)),
-            "mixing_time": self.layout.coordinate(known(self.exact.mixing_time)),
+            name: self.layout.coordinate(partial(self.optional, answer, otherwise=np.nan))
+            for name, answer in answers.items()
         }

@@ -86,7 +86,7 @@ def result_bytes(plan: Plan) -> int:
 def place(targets: Mapping[str, Any], group: Group, job: Job, piece: Piece) -> None:
     """Copy a finished piece into arrays, or into a file's datasets."""
     plan = group.plan
-    steps = plan.checkpoints(group.first)
+    steps = group.checkpoints
     along = slice(start := plan.steps.index(steps[0]), start + len(steps))
     down, across = job.extent(group)
     rows, columns, seeds = job.members(group)

@@ -79,9 +79,7 @@ def run_locally(
             return stop.is_set()
 
         group, piece = groups[job.tranche.group], keeper.fetch(job)
-        while not stop.is_set() and not (
-            piece and piece.covers(group.plan.checkpoints(group.first))
-        ):
+        while not stop.is_set() and not (piece and piece.covers(group.checkpoints)):
             piece = leg(group, job, piece, device, report)
             keeper.keep(job, piece)
 

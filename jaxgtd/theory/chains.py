@@ -64,6 +64,12 @@ class Chain:
         return np.sort(found)[:-1]
 
     @cached_property
+    def drawable(self) -> Ints:
+        """The edges that a run can draw, on its way to the stationary law or under it."""
+        seen = np.isin(self.problem.edges.state, self.reachable)
+        return np.flatnonzero((self.chances > 0) & seen)
+
+    @cached_property
     def _closed(self) -> Ints:
         """The one closed class that a run reaches, with the extra state if episodes recur."""
         _, labels = csgraph.connected_components(self._graph, connection="strong")

@@ -33,17 +33,12 @@ def _norm(matrices: Floats) -> Any:
     return np.linalg.norm(matrices, 2, axis=(-2, -1))
 
 
-def _sampled_edges(chain: Chain) -> np.ndarray:
-    """Return the edges that a run can draw, on its way to the stationary law or under it."""
-    return np.flatnonzero((chain.chances > 0) & np.isin(chain.problem.edges.state, chain.reachable))
-
-
 def gtd_constants(chain: Chain, solution: Solution, radius: float, gtd2: bool) -> Constants:
     """Return the constants of ⟨b̂ − Âx, y⟩ − ½ yᵀM̂y on two balls.
 
     Â = ρφ(φ − γφ')ᵀ has rank one and b̂ lies along φ, so L₁ and L₂ are attained.
     """
-    problem, drawn = chain.problem, _sampled_edges(chain)
+    problem, drawn = chain.problem, chain.drawable
     edges, ratios = problem.edges.take(drawn), problem.edge_ratios[drawn]
     features, discounts = problem.features, problem.edge_discounts[drawn]
     lengths, differences = np.sqrt(squared_norms(features))[edges.state], np.empty(drawn.size)
@@ -69,7 +64,7 @@ def largest_entry(chain: Chain) -> float:
 
 def proposition_1(chain: Chain, diameter: float, m: Floats) -> tuple[float, float]:
     """Return the paper's upper bounds on L₁ and L₂, as printed. They can be too small."""
-    problem, drawn = chain.problem, _sampled_edges(chain)
+    problem, drawn = chain.problem, chain.drawable
     ratio, reward = problem.edge_ratios[drawn].max(), np.abs(problem.edges.reward[drawn]).max()
     entry, size = largest_entry(chain), problem.features.shape[1]
     slope = 2 * (1 + problem.discount) * ratio * entry**2 * size

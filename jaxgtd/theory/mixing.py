@@ -129,7 +129,7 @@ class Mixing:
             ahead = held * np.eye(states.size) + fresh @ self._matrix
             return float(np.abs(ahead - law).sum(axis=1).max())
         problem = self.chain.problem
-        taken = (self.chain.chances > 0) & np.isin(problem.edges.state, states)
+        taken = self.chain.drawable
         edges, chance = problem.edges.take(taken), self.chain.chances[taken]
         excess = np.vstack([fresh, problem.initial[states] @ fresh]) - law
         row = np.where(edges.terminal, states.size, np.searchsorted(states, edges.next_state))

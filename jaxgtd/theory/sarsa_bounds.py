@@ -19,11 +19,6 @@ class Bound(NamedTuple):
     largest_error: float
     tau_0: Floats
 
-    @property
-    def vacuous(self) -> Any:
-        """Where the bound rules out no error that the ball allows."""
-        return self.values >= self.largest_error
-
 
 def _times(given: Assumptions, step_sizes: Any, period: int = 1) -> Floats:
     """Return τ₀: the least multiple of `period` at which m ρᵗ is within each step size."""

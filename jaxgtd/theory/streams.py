@@ -96,7 +96,7 @@ def edge_stream(chain: Chain, independent: bool, hold: float) -> tuple[Stream, I
         kept = np.flatnonzero(law)
         nowhere = np.zeros(kept.size, np.int64)
         return Stream(nowhere, nowhere, law[kept], law[kept], np.ones(1), hold), kept
-    kept = np.flatnonzero((chain.chances > 0) & np.isin(edges.state, chain.reachable))
+    kept = chain.drawable
     target = np.where(edges.terminal, problem.states, edges.next_state)
     return Stream(edges.state, target, chain.chances, law, problem.initial, hold).only(kept), kept
 

@@ -161,7 +161,8 @@ def test_theorem_3_allows_for_the_moves_since_the_last_improvement(ring):
 
 
 def test_a_bound_is_vacuous_until_it_falls_inside_the_ball(ring):
-    assert sarsa_bounds.theorem_1(ring, [1e5, 1e8], 12.5).vacuous.tolist() == [True, False]
+    bound = sarsa_bounds.theorem_1(ring, [1e5, 1e8], 12.5)
+    assert (bound.values >= bound.largest_error).tolist() == [True, False]
     with pytest.warns(SweepWarning, match="zou_theorem_1 is vacuous"):
         assert bounds(sweep()).bound_squared_error_zou_theorem_1.vacuous
 

@@ -3,7 +3,7 @@
 import xarray as xr
 from matplotlib.figure import Figure
 
-from jaxgtd.studies.criteria import Judgement, all_of, has_exponent, increasing
+from jaxgtd.studies.criteria import Judgement, all_of, has_exponent, increasing, together
 from jaxgtd.studies.gtd import figures
 from jaxgtd.studies.gtd.runs import EXPERIMENT_STEPS, log_slope, window
 from jaxgtd.studies.study import MEASURED, NOT_SUPPORTED, SUPPORTED, Finding, Study
@@ -38,8 +38,7 @@ def floor_grows(gap: xr.DataArray) -> Judgement:
     times = gap["mixing_time"].values
     ordered = increasing({f"τ = {time:g}": gap.isel(hold=i) for i, time in enumerate(times)})
     flat = has_exponent(gap, 0.0, tolerance=_FLAT, window=window(gap, 1))
-    judged = all_of([ordered, flat])
-    return ordered._replace(verdict=judged.verdict, details=judged.details)
+    return together(ordered, flat)
 
 
 def _floor(study: Study, id: str, holds: slice, where: str, expected: str) -> Finding:

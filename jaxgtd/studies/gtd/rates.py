@@ -32,7 +32,7 @@ def is_of_order(errors: xr.DataArray, reference: xr.DataArray) -> Judgement:
 
 def _guide(ax: Axes, order: xr.DataArray, curves: xr.DataArray, label: str) -> None:
     """Draw an order, scaled to end just above the curves: only its shape is claimed."""
-    order = order.isel(algorithm=0, off_policy=0)
+    order = order.isel({dim: 0 for dim in order.dims if dim != "step"})
     scale = 1.25 * float(curves.isel(step=-1).max() / order[-1])
     figures.draw(ax, scale * order, label=label, **figures.GUIDE)
 
@@ -112,9 +112,7 @@ def _floor_figure(runs: xr.Dataset) -> Figure:
         label = f"hold {hold:g}, τ = {float(cell['mixing_time']):g}"
         figures.draw_mean(left, cell["gap"], colour, label=label)
         figures.draw(right, spread(cell["gap"]), color=colour)
-    order = runs[O2].isel(hold=0)
-    scale = 1.25 * float(spread(runs["gap"]).isel(step=-1).max() / order[-1])
-    figures.draw(right, scale * order, label="o₂, scaled", **figures.GUIDE)
+    _guide(right, runs[O2], spread(runs["gap"]), "o₂, scaled")
     left.set(xlabel="updates", ylabel="mean gap")
     right.set(xlabel="updates", ylabel=f"{LEVEL:.0%} quantile − median")
     return figures.legend(figure, 3)

@@ -35,7 +35,7 @@ def falls_geometrically(
             drop = np.log(judging.ratio_of(errors.isel(step=start), errors.isel(step=end)))
         promised = least_rate * (steps[end] - steps[start])
         predicted = np.log((noiseless[start] + floor) / (noiseless[end] + floor))
-        half = judging.together(
+        half = criteria.together(
             judging.bounded(drop / promised, "the rate over 2αw_s", 1, math.inf),
             judging.bounded(drop / predicted, "the rate over its prediction", 1 - CLOSE, 1 + CLOSE),
         )
@@ -91,7 +91,7 @@ def check_constant_steps(study: Study) -> list[Finding]:
             sweeps=("constant",),
             **shared,
         ),
-        judging.together(
+        criteria.together(
             judging.follows_power(*ends, least=0.9, most=1.1),
             judging.matches(result.squared_error, result.asymptotic_squared_error, 1 / 2),
         ).finding(

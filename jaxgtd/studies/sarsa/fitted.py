@@ -44,7 +44,7 @@ def check_fitted(study: Study) -> list[Finding]:
     shared = {"expected": SUPPORTED, "figure": _figure(study, decaying, constant, sharp)}
     errors = decaying.squared_error
     return [
-        judging.together(
+        criteria.together(
             criteria.has_exponent(errors, -1, window=judging.window(errors)),
             judging.matches(errors, decaying.asymptotic_squared_error),
             judging.under_theorem(study, "fitted", "zou_theorem_3_decaying"),
@@ -57,7 +57,7 @@ def check_fitted(study: Study) -> list[Finding]:
             sweeps=("fitted",),
             **shared,
         ),
-        judging.together(
+        criteria.together(
             judging.matches(constant.squared_error, constant.asymptotic_squared_error, 1 / 2),
             judging.under_theorem(study, "fitted_constant", "zou_theorem_3_constant"),
         ).finding(
@@ -69,7 +69,7 @@ def check_fitted(study: Study) -> list[Finding]:
             sweeps=("fitted_constant",),
             **shared,
         ),
-        judging.together(
+        criteria.together(
             alike(sharp.squared_error),
             judging.matches(sharp.squared_error, sharp.asymptotic_squared_error),
         ).finding(

@@ -77,9 +77,3 @@ def under_theorem(study: Study, sweep: str, name: str) -> Judgement:
     found = bounds_of(study.plan(sweep))
     bound, largest = found[f"bound_squared_error_{name}"], found[f"{name}_largest_error"]
     return lies_under(study.run(sweep)["squared_error"], bound, largest=largest)
-
-
-def together(first: Judgement, *others: Judgement) -> Judgement:
-    """Return the worst verdict and all the details, with the number that `first` measures."""
-    worst = all_of([first, *others])
-    return first._replace(verdict=worst.verdict, details=worst.details)

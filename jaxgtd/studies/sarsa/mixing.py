@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.styles import COLOURS
+from jaxgtd.studies import criteria
 from jaxgtd.studies.criteria import Judgement
 from jaxgtd.studies.sarsa import figures, judging
 from jaxgtd.studies.sarsa.figures import BOUND, ERROR, PREDICTED
@@ -70,7 +71,7 @@ def check_mixing(study: Study) -> list[Finding]:
         )
         for letter, (case, words) in zip("ab", _CASES.items(), strict=True)
     ]
-    holds = judging.together(
+    holds = criteria.together(
         judging.matches(result.squared_error, result.asymptotic_squared_error),
         judging.under_theorem(study, "mixing", "zou_theorem_1"),
     ).finding(

@@ -77,7 +77,7 @@ def check_rate(study: Study) -> list[Finding]:
             details=[f"{case}: the constant is {c:.4g}." for case, c in judging.cells(constants)],
             **shared,
         ),
-        judging.together(
+        criteria.together(
             criteria.stays_bounded(free.squared_error, log_cubed_over_t, window=window),
             judging.matches(free.squared_error, free.asymptotic_squared_error),
         ).finding(
