@@ -1,0 +1,67 @@
+"""Folders that released versions wrote still open, resume and extend.
+
+`format_1` and `format_2` hold them as they were written, each beside its sweep file. `expected.npz`
+holds what that version gave for each sweep in one unbroken run.
+"""
+
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import jaxgtd
+from tests.helpers.sweeps import command
+
+FINISHED = ["1/finished", "1/learner", "2/finished", "2/tiles", "2/recursion"]
+UNFINISHED = ["1/interrupted", "1/tabular", "1/float64", "2/interrupted", "2/sparse"]
+
+
+@pytest.fixture
+def name(request, tmp_path, monkeypatch):
+    """The name of a folder, in a copy of all that its format holds."""
+    version, name = request.param.split("/")
+    stored = Path(__file__).with_name(f"format_{version}")
+    monkeypatch.chdir(shutil.copytree(stored, tmp_path / "copy"))
+    return name
+
+
+def assert_as_released(name, result, rtol=1e-9):
+    with np.load("expected.npz") as expected:
+        keys = [key for key in expected if key.startswith(f"{name}/")]
+        assert keys
+        for key in keys:
+            np.testing.assert_allclose(result[key.split("/")[1]], expected[key], rtol, 1e-12)
+
+
+@pytest.mark.parametrize("name", FINISHED, indirect=True)
+def test_a_result_opens_whole(name):
+    assert_as_released(name, jaxgtd.open_result(name), rtol=0)
+
+
+@pytest.mark.parametrize("name", FINISHED + UNFINISHED, indirect=True)
+def test_a_folder_resumes_and_extends(name, capsys):
+    assert_as_released(name, jaxgtd.run(f"{name}.toml", name, device="cpu", progress=True))
+    assert "were already saved" in capsys.readouterr().err
+    more = tomllib.loads(Path(f"{name}.toml").read_text()) | {"seeds": 12}
+    more |= {} if name == "interrupted" else {"steps": 900}  # a tail average cannot go on
+    extended = jaxgtd.run(more, name, device="cpu")
+    assert_as_released(name, extended.isel(seed=slice(8)).sel(step=slice(600)))
+    metric = extended.attrs["metrics"].split()[0]
+    unbroken = jaxgtd.run(more, device="cpu")[metric]
+    np.testing.assert_allclose(extended[metric], unbroken, rtol=1e-3, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", ["1/finished", "2/recursion"], indirect=True)
+def test_the_command_replaces_its_own_summary_and_figures(name, capsys):
+    for extra in ([], ["--fresh"]):
+        status, _, errors = command(capsys, "run", f"{name}.toml", "--out", name, *extra)
+        assert status == 0 and "Warning" not in errors
+
+
+@pytest.mark.parametrize("name", ["1/learner", "2/recursion"], indirect=True)
+def test_edited_code_is_refused(name):
+    Path("mine.py").write_text(Path("mine.py").read_text().replace(" = 1.0\n", " = 1.01\n"))
+    with pytest.raises(jaxgtd.InputError, match="different sweep"):
+        jaxgtd.run(f"{name}.toml", name)
