@@ -2,16 +2,16 @@
 
 from contextlib import contextmanager
 
+import jax
 import numpy as np
 
 import jaxgtd
 from benchmarks.report import Table
 from benchmarks.speed import Disagreement
 from benchmarks.workloads import WORKLOADS
-from jaxgtd import engines
 from jaxgtd.sweeps.execution.devices import find_devices, on_host
 from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep
-from jaxgtd.sweeps.execution.trials import trial_block
+from jaxgtd.sweeps.execution.trials import kernel_fault, trial_members, trial_shape
 
 _GARNET = {"name": "garnet", "states": 12, "features": 4, "off_policy": True}
 
@@ -56,9 +56,11 @@ LEARNERS = {
 @contextmanager
 def blocks_of(sweep):
     """Yield a sweep's program, with the inputs and first state of a small block."""
-    [group] = check_sweep(sweep, RunOptions(device="cpu")).groups
+    checked = check_sweep(sweep, RunOptions(device="cpu"))
+    [group] = checked.groups
     with on_host(), group.precision():
-        yield group.program, *trial_block(group)
+        block = group.start(trial_members(group, trial_shape(group)), checked.devices[0])
+        yield group.program, *jax.device_get(block)
 
 
 def _share_that_agrees(sweep):
@@ -74,9 +76,9 @@ def check(settings):
     rows, [device, *_] = [], find_devices("gpu")
     timed = {each.name: each.sweep(300, seeds=23, metrics=["weights"]) for each in WORKLOADS}
     for name, sweep in [*timed.items(), *LEARNERS.items()]:
-        with blocks_of(sweep) as block:
-            if fault := engines.kernel_fault(*block, device):
-                raise Disagreement(f"{name}: {fault}.")
+        [group] = check_sweep(sweep, RunOptions(device="gpu")).groups
+        if fault := kernel_fault(group, trial_shape(group), [device]):
+            raise Disagreement(f"{name}: {fault}.")
         rows.append({"sweep": name, "fused": "the same bits"})
     for row, sweep in zip(rows, timed.values(), strict=False):
         if (share := _share_that_agrees(sweep)) < 0.9:

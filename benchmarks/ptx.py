@@ -61,7 +61,7 @@ def kernels(settings):
     rows, ptxas = [], shutil.which("ptxas")
     for workload in WORKLOADS[:1] if settings.quick else WORKLOADS:
         with blocks_of(workload.sweep(2)) as block:
-            ptx = to_ptx(module(engines.stages_of(*block)))
+            ptx = to_ptx(module(engines.stages_of(*block), "advance"))
         path = settings.out / f"{workload.name}.ptx"
         path.write_text(ptx)
         counts = assembled(path, ptxas) if ptxas else {"registers": "skipped: it needs ptxas"}

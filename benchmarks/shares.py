@@ -10,26 +10,21 @@ from jaxgtd.engines.fused.cpu.engine import CpuBlock
 from jaxgtd.engines.fused.gpu.engine import GpuBlock
 from jaxgtd.engines.xla import XlaBlock
 from jaxgtd.sweeps import running
-from jaxgtd.sweeps.execution.evaluator import MetricEvaluator
+from jaxgtd.sweeps.execution.measuring import Measurer
 from jaxgtd.sweeps.storage.folder import Folder
 
 _PARTS = {
     "updates (%)": [(CpuBlock, "advance"), (GpuBlock, "advance"), (XlaBlock, "advance")],
-    "metrics (%)": [
-        (CpuBlock, "snapshot"),
-        (GpuBlock, "snapshot"),
-        (XlaBlock, "snapshot"),
-        (MetricEvaluator, "read"),
-    ],
+    "metrics (%)": [(Measurer, "read")],
     "saving (%)": [(Folder, "save"), (running, "write_result")],
 }
 
 
 def _timed(function, times, weight):
-    def call(*args):
+    def call(*args, **options):
         began = time.perf_counter()
         try:
-            return function(*args)
+            return function(*args, **options)
         finally:
             times.append(weight * (time.perf_counter() - began))
 

@@ -4,6 +4,8 @@
 vector loop for a CPU, or one kernel for a GPU. Nothing here is public.
 """
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import jax
@@ -80,16 +82,27 @@ def build(name: str, program: Program, inputs: Inputs, carry: Carry, device: jax
 
         stages = cast(Stages, stages_of(program, inputs, carry))
         if device.platform == "cpu":
-            return CpuEngine(stages, inputs)
-        return GpuEngine(stages, inputs, device)
+            return CpuEngine(stages, inputs, carry)
+        return GpuEngine(stages, inputs, carry, device)
 
     return _engines.get((name, device, signature((inputs, carry)), program), compiled)
 
 
-def kernel_fault(program: Program, inputs: Inputs, carry: Carry, device: jax.Device) -> str | None:
-    """Try the fused engine on a GPU with a small block, and return what is wrong, if anything."""
+def kernel_fault(
+    program: Program,
+    example: tuple[Inputs, Carry],
+    start: Callable[[], tuple[Inputs, Carry]],
+    corner: tuple[int, int],
+    device: jax.Device,
+) -> str | None:
+    """Try the fused engine on a GPU, once for each block shape. Return what is wrong, if anything.
+
+    `start` returns a block with the shapes of `example`. The CPU repeats a `corner` of its runs.
+    """
     from jaxgtd.engines.fused.gpu.guard import fault
 
-    if isinstance(stages := stages_of(program, inputs, carry), str):
+    if isinstance(stages := stages_of(program, *example), str):
         return None  # there is no kernel, so the xla engine is chosen anyway
-    return _trials.get((stages, device), lambda: fault(stages, inputs, carry, device))
+    engine = functools.partial(build, "fused", program, *example, device)
+    key = stages, example[0].shape, device
+    return _trials.get(key, lambda: fault(engine, stages, *start(), corner))

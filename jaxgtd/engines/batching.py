@@ -52,13 +52,15 @@ class Spread:
         return Spread(lax.expand_dims(array, (axis, axis + 1)), jnp.shape(array))
 
     @staticmethod
-    def from_host(array: np.ndarray) -> "Spread":
-        """Return a copy of a [setting, stream, ...] array."""
-        axis = _axis(array.shape[2:])
-        return Spread(np.moveaxis(array, (0, 1), (axis, axis + 1)).copy(), array.shape[2:])
+    def of(array: Any) -> "Spread":
+        """Lay out a [setting, stream, ...] array, of NumPy's or of JAX's."""
+        axis, xp = _axis(array.shape[2:]), array.__array_namespace__()
+        return Spread(xp.moveaxis(array, (0, 1), (axis, axis + 1)), array.shape[2:])
 
-    def to_host(self) -> np.ndarray:
-        return np.moveaxis(np.asarray(self.array), (self.axis, self.axis + 1), (0, 1)).copy()
+    def by_run(self) -> Any:
+        """Return the array as [setting, stream, ...]."""
+        xp = self.array.__array_namespace__()
+        return xp.moveaxis(self.array, (self.axis, self.axis + 1), (0, 1))
 
     @property
     def axis(self) -> int:
@@ -80,13 +82,7 @@ class Spread:
 
 
 def _mapped(equation: Any, args: list[Spread], runs: Runs) -> list[Array]:
-    primitive = equation.primitive
-
-    def bind(*arrays: Array) -> list[Array]:
-        results = primitive.bind(*arrays, **primitive.get_bind_params(equation.params))
-        return list(results) if primitive.multiple_results else [results]
-
-    function: Callable[..., list[Array]] = bind
+    function: Callable[..., list[Array]] = functools.partial(tracing.applied, equation)
     places = [_axis(var.aval.shape) for var in equation.outvars]
     for side in (1, 0):
         axes = tuple(arg.axis if arg.runs[side] > 1 else None for arg in args)

@@ -48,15 +48,17 @@ def _parameter(value: Any, coarse: bool) -> str:
     return text
 
 
-def _lines(jaxpr: Any, coarse: bool) -> Iterator[str]:
+def _lines(jaxpr: Any, coarse: bool, with_values: bool = True) -> Iterator[str]:
     """Yield each operation, with its operands by number. No name of the user's is among them."""
     numbers = {var: str(number) for number, var in enumerate(jaxpr.invars)}
-    numbers |= {var: _constant(value, coarse) for var, value in tracing.constants(jaxpr)}
+    for var, value in tracing.constants(jaxpr):
+        numbers[var] = _constant(value, coarse) if with_values else f"{len(numbers)}{var.aval}"
+
+    def literal(var: Literal) -> str:
+        return _constant(var.val, coarse) if with_values else str(var.aval)
 
     def operands(variables: Any) -> list[str]:
-        return [
-            _constant(v.val, coarse) if isinstance(v, Literal) else numbers[v] for v in variables
-        ]
+        return [literal(var) if isinstance(var, Literal) else numbers[var] for var in variables]
 
     for equation in jaxpr.eqns:
         name, params = equation.primitive.name, equation.params
@@ -80,3 +82,11 @@ def trace_digest(jaxpr: Any, coarse: bool = False) -> str:
     between machines.
     """
     return digest("\n".join(_lines(jaxpr, coarse)).encode())
+
+
+def form_digest(jaxpr: Any) -> str:
+    """Return a hash like `trace_digest`'s, which leaves out the values of the jaxpr's constants.
+
+    The constants of a jaxpr inside it still count.
+    """
+    return digest("\n".join(_lines(jaxpr, coarse=False, with_values=False)).encode())

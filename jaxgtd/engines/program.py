@@ -5,7 +5,6 @@ numbers). The stages say what each part of a step depends on, so that an engine 
 for all the runs that share it.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -30,7 +29,7 @@ class Inputs(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """All the state of a block. Leaves are NumPy arrays, and either part may have none."""
+    """All the state of a block. It lies on the host or a device, and either part may be empty."""
 
     shared: PyTree  # leaves [stream, ...]
     own: PyTree  # leaves [setting, stream, ...]
@@ -85,17 +84,15 @@ class Block(Protocol):
 
     granule: int  # steps are cheapest in spans that start and end on multiples of this
 
+    @property
+    def buffers(self) -> PyTree:
+        """The state in the engine's own layout. The next `advance` overwrites it."""
+
     def advance(self, start: int, stop: int) -> None:
         """Make the updates t = start, ..., stop − 1. Where a span is cut never changes a bit."""
 
     def carry(self) -> Carry:
-        """Return a copy of the state as it stands."""
-
-    def snapshot(self) -> Callable[[], PyTree]:
-        """Return a function that gives `carry().own` as it is now, while the block goes on.
-
-        The shared state, which may hold a large pool, is not copied.
-        """
+        """Return a copy of the state as it stands. A GPU's copy stays on the GPU."""
 
 
 class Engine(Protocol):
@@ -103,3 +100,6 @@ class Engine(Protocol):
 
     def load(self, inputs: Inputs, carry: Carry) -> Block:
         """Return a block that starts from `carry`, which is left as it is."""
+
+    def unpacked(self, buffers: PyTree) -> Carry:
+        """Return the state that a block's buffers hold. JAX can trace this."""

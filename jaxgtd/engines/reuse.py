@@ -48,3 +48,10 @@ class _SameObjects(Recent):
 def table_copies(place: Hashable) -> Recent:
     """Return the cache of an engine and device: all blocks of a group share the same tables."""
     return _SameObjects(1)
+
+
+def tables_on(device: jax.Device, tables: PyTree) -> PyTree:
+    """Return a group's tables as arrays on a device."""
+    leaves, structure = jax.tree.flatten(tables)
+    copies = table_copies(device).get(leaves, lambda: jax.device_put(leaves, device))
+    return jax.tree.unflatten(structure, copies)

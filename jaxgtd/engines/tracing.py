@@ -43,7 +43,7 @@ def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
 
     def shapes(tree: PyTree, axes: int) -> PyTree:
         def shape(leaf: Any) -> jax.ShapeDtypeStruct:
-            kind = jax.dtypes.canonicalize_dtype(np.result_type(leaf))
+            kind = jax.dtypes.canonicalize_dtype(leaf.dtype)
             return jax.ShapeDtypeStruct(np.shape(leaf)[axes:], kind)
 
         return jax.tree.map(shape, tree)
@@ -100,6 +100,13 @@ def constants(jaxpr: Any) -> list[tuple[Any, Any]]:
     """Return the variables that a jaxpr closes over, each with its value."""
     variables = getattr(jaxpr, "jaxpr", jaxpr).constvars
     return list(zip(variables, getattr(jaxpr, "consts", ()), strict=True))
+
+
+def applied(equation: Any, *operands: Any) -> list[Any]:
+    """Return the results of one equation of a jaxpr."""
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def scan_counts(params: dict[str, Any]) -> tuple[int, int]:

@@ -19,20 +19,12 @@ import numpy as np
 from jax import Array, lax
 
 from jaxgtd.engines.batching import Spread, batched
+from jaxgtd.engines.compiling import compile_for
 from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs, PyTree
-from jaxgtd.engines.reuse import table_copies
+from jaxgtd.engines.reuse import tables_on
 from jaxgtd.engines.tracing import Stage, Traced
 
 _CHUNK = 32  # divides FOLD_EVERY
-_CPU_OPTIONS: dict[str, Any] = {
-    # XLA would hand each small sum to the YNNPACK library, whose calls cost more than the sums.
-    "xla_cpu_experimental_ynn_fusion_type": "",
-    # Each core already has a block of its own, so splitting a kernel among them only adds waiting.
-    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
-}
-# Otherwise kernels are chosen by timing them, and scatters add in any order: see XLA's
-# determinism.md.
-_GPU_OPTIONS: dict[str, Any] = {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 Parts = dict[str, list[Spread]]
 
@@ -107,13 +99,17 @@ _GPU_PROGRAMS: dict[str, Callable[..., Parts]] = {
 }
 
 
-def _spread(tree: PyTree, *missing: int) -> list[Spread]:
-    return [Spread.from_host(np.expand_dims(leaf, missing)) for leaf in jax.tree.leaves(tree)]
-
-
-def _laid_out(inputs: Inputs, carry: Carry) -> tuple[Parts, Parts]:
-    fixed = {"streams": _spread(inputs.streams, 0), "settings": _spread(inputs.settings, 1)}
-    return fixed, {"shared": _spread(carry.shared, 0), "own": _spread(carry.own)}
+def _laid_out(streams: PyTree, settings: PyTree, carry: Carry) -> tuple[Parts, Parts]:
+    """Return what stays fixed, and the state. The arrays may be NumPy's or JAX's."""
+    fixed = {
+        "streams": [Spread.of(leaf[None]) for leaf in jax.tree.leaves(streams)],
+        "settings": [Spread.of(leaf[:, None]) for leaf in jax.tree.leaves(settings)],
+    }
+    state = {
+        "shared": [Spread.of(leaf[None]) for leaf in jax.tree.leaves(carry.shared)],
+        "own": [Spread.of(leaf) for leaf in jax.tree.leaves(carry.own)],
+    }
+    return fixed, state
 
 
 class XlaEngine:
@@ -122,43 +118,50 @@ class XlaEngine:
     def __init__(
         self, traced: Traced, inputs: Inputs, carry: Carry, device: jax.Device, for_gpu: bool
     ) -> None:
-        self._device, self.for_gpu = device, for_gpu
-        example = jax.tree.leaves(inputs.tables), *_laid_out(inputs, carry), np.zeros(2, np.int32)
-        here = jax.sharding.make_single_device_sharding(device)
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), example
-        )
-        options = {"cpu": _CPU_OPTIONS, "gpu": _GPU_OPTIONS}.get(device.platform)
+        self._device, self.for_gpu, self._structure = device, for_gpu, jax.tree.structure(carry)
+        parts = jax.eval_shape(_laid_out, inputs.streams, inputs.settings, carry)
+        example = jax.tree.leaves(inputs.tables), *parts, np.zeros(2, np.int32)
 
         def compiled(program: Callable[..., Parts]) -> Any:
             def advance(tables: list[Array], fixed: Parts, state: Parts, span: Array) -> Parts:
                 return program(_Steps(traced, not for_gpu, tables, fixed), state, span)
 
-            return jax.jit(advance, donate_argnums=2).lower(*shapes).compile(options)
+            return compile_for(device, advance, *example, donated=(2,))
 
         programs = _GPU_PROGRAMS if for_gpu else _CPU_PROGRAMS
         self.programs = {name: compiled(program) for name, program in programs.items()}
+        self._laid_out, self._unpacked = jax.jit(_laid_out), jax.jit(self.unpacked)
 
     def load(self, inputs: Inputs, carry: Carry) -> "XlaBlock":
-        device, leaves = self._device, jax.tree.leaves(inputs.tables)
-        tables = table_copies(("xla", device)).get(leaves, lambda: jax.device_put(leaves, device))
-        fixed, state = jax.device_put(_laid_out(inputs, carry), device)
-        return XlaBlock(self, tables, fixed, state, jax.tree.structure(carry))
+        given = inputs.streams, inputs.settings, carry
+        if self.for_gpu:
+            fixed, state = self._laid_out(*jax.device_put(given, self._device))
+        else:  # NumPy spares a CPU the compiling
+            parts = jax.tree.map(np.ndarray.copy, _laid_out(*jax.device_get(given)))
+            fixed, state = jax.device_put(parts, self._device)
+        return XlaBlock(self, jax.tree.leaves(tables_on(self._device, inputs.tables)), fixed, state)
+
+    def unpacked(self, buffers: Parts) -> Carry:
+        shared = [leaf.by_run()[0] for leaf in buffers["shared"]]
+        own = [leaf.by_run() for leaf in buffers["own"]]
+        return jax.tree.unflatten(self._structure, shared + own)
+
+    def copied(self, buffers: Parts) -> Carry:
+        if self.for_gpu:
+            return self._unpacked(buffers)
+        return jax.tree.map(np.ndarray.copy, self.unpacked(jax.device_get(buffers)))
 
 
 class XlaBlock:
     """Runs in flight, in the device's memory."""
 
-    def __init__(
-        self, engine: XlaEngine, tables: list[Array], fixed: Parts, state: Parts, structure: PyTree
-    ) -> None:
-        self._engine, self._tables, self._fixed = engine, tables, fixed
-        self._state, self._structure = state, structure
+    def __init__(self, engine: XlaEngine, tables: list[Array], fixed: Parts, state: Parts) -> None:
+        self._engine, self._tables, self._fixed, self.buffers = engine, tables, fixed, state
         self.granule = _CHUNK if engine.for_gpu else 1
 
     def _call(self, program: str, start: int, stop: int) -> None:
         span = np.array([start, stop], np.int32)
-        self._state = self._engine.programs[program](self._tables, self._fixed, self._state, span)
+        self.buffers = self._engine.programs[program](self._tables, self._fixed, self.buffers, span)
 
     def advance(self, start: int, stop: int) -> None:
         if self._engine.for_gpu:
@@ -166,7 +169,7 @@ class XlaBlock:
         elif start < stop:
             self._call("span", start, stop)
         # The caller sizes its spans by the clock, so the work must be done on return.
-        jax.block_until_ready(self._state)
+        jax.block_until_ready(self.buffers)
 
     def _queue(self, t: int, stop: int) -> None:
         while t < stop:
@@ -177,9 +180,4 @@ class XlaBlock:
                 self._call("fold", t, stop)
 
     def carry(self) -> Carry:
-        shared = [leaf.to_host()[0] for leaf in self._state["shared"]]
-        return Carry(self._structure.children()[0].unflatten(shared), self.snapshot()())
-
-    def snapshot(self) -> Callable[[], PyTree]:
-        own = self._structure.children()[1].unflatten(leaf.to_host() for leaf in self._state["own"])
-        return lambda: own
+        return self._engine.copied(self.buffers)

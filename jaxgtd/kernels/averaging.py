@@ -41,6 +41,11 @@ def average_fold(average: Average) -> Average:
     return Average(jax.tree.map(jnp.zeros_like, due), total, lost)
 
 
+def average_sums(average: Average) -> tuple[Any, Array]:
+    """Return Σ weight·point and Σ weight."""
+    return jax.tree.map(lambda recent, total, lost: total + (recent + lost), *average)
+
+
 def average_value(average: Average, empty: Any) -> Any:
     """Return Σ weight·point / Σ weight, or `empty` while no weight has been added.
 
@@ -48,13 +53,8 @@ def average_value(average: Average, empty: Any) -> Any:
     >>> float(average_value(average, empty=0.0))
     2.0
     """
-    points, weight = jax.tree.map(lambda recent, total, lost: total + (recent + lost), *average)
+    points, weight = average_sums(average)
     divisor = jnp.where(weight == 0, 1, weight)
     return jax.tree.map(
         lambda total, other: jnp.where(weight == 0, other, total / divisor), points, empty
     )
-
-
-def float64_sums(average: Average) -> Any:
-    """Return (Σ weight·point, Σ weight) on the host, from an average of NumPy arrays."""
-    return jax.tree.map(lambda recent, total, lost: total + (recent.astype(float) + lost), *average)

@@ -257,11 +257,10 @@ def added_to_sums(weight: Scalar, weights: SparseWeights) -> SparseWeights:
     return replace(weights, sums=sums._replace(clock=clock, age=sums.age + 1))
 
 
-def weighted_sum(weights: SparseWeights) -> np.ndarray:
-    """Return Σ weight·θ in float64, on the host."""
+def weighted_sum(weights: SparseWeights) -> Array:
+    """Return Σ weight·θ, with every entry brought up to date."""
     sums: Any = weights.sums
-    clock = sums.clock[0].astype(float) + sums.clock[1]
-    return (clock[..., None] - sums.stamps) * weights.values + sums.total + sums.lost
+    return (sums.clock[0] + sums.clock[1] - sums.stamps) * weights.values + sums.total + sums.lost
 
 
 def needs_refresh(weights: SparseWeights, size: int) -> Array:

@@ -1,29 +1,48 @@
-"""What a metric is. Metrics are computed on the host, at checkpoints, in float64."""
+"""What a metric is: a JAX function of one run at a checkpoint, in float64."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
 
+from jaxgtd.engines.program import PyTree
+from jaxgtd.engines.templates import with_numbers_apart
 from jaxgtd.errors import InputError, users_code
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.values import flag, set_fields, shown
 
 
-class Runs(NamedTuple):
-    """Runs at a checkpoint, one to a row."""
+class Snapshot(NamedTuple):
+    """One run at a checkpoint."""
 
-    weights: Floats  # the estimate, averaged if that was asked for
-    auxiliary: Floats | None
-    tally: Any
-    episodes: Any
-    state: Any  # the whole state, if some metric needs it
+    weights: Array  # the estimate, averaged if that was asked for
+    auxiliary: Array | None
+    tally: PyTree
+    episodes: PyTree
+    state: PyTree  # the whole state, as a user's metric sees it
 
 
-# Cells that are measured alike have equal measures, and are then measured in one call.
-Measure = Callable[[Runs], Floats]
+class Measure(Protocol):
+    """How one experiment measures a metric. Experiments that are measured alike have equal ones."""
+
+    def function(self, example: Snapshot) -> Partial:
+        """Return the metric as a function of a `Snapshot` with the shapes of `example`.
+
+        The exact answers are the `Partial`'s arguments, so all problems share one compiled program.
+        """
+
+
+@dataclass(frozen=True)
+class WithoutAnswer:
+    """The measure of a metric that needs nothing but the run."""
+
+    compute: Callable[[Snapshot], Array]
+
+    def function(self, example: Snapshot) -> Partial:
+        return Partial(self.compute)
 
 
 class Subject(Protocol):
@@ -85,17 +104,21 @@ class Metric:
         return subject.once((self.name, id(solution)), lambda: UsersMeasure(self, solution))
 
 
+def _of_state(function: Partial, run: Snapshot) -> Array:
+    [value] = function(*jax.tree.leaves(run.state))
+    return value
+
+
 class UsersMeasure:
     def __init__(self, metric: Metric, solution: Any) -> None:
         self._metric = metric
-        self._one_run = jax.jit(lambda state: jax.numpy.asarray(metric.compute(state, solution)))
-        self._batched = jax.jit(jax.vmap(self._one_run))
+        self._compute = jax.jit(lambda state: jnp.asarray(metric.compute(state, solution)))
 
-    def traced(self, state: Any) -> Any:
+    def traced(self, example: Snapshot) -> jax.stages.Traced:
         """Return the metric traced on one run's state, which checks it."""
         name, dims = self._metric.name, self._metric.dims
-        with users_code(f"the metric {name}"):
-            traced = self._one_run.trace(state)
+        with jax.enable_x64(True), users_code(f"the metric {name}"):
+            traced = self._compute.trace(example.state)
         if len(shape := traced.out_info.shape) != len(dims):
             wanted = f"an array along {', '.join(dims)}" if dims else "one number"
             raise InputError(
@@ -104,14 +127,14 @@ class UsersMeasure:
             )
         return traced
 
-    def __call__(self, runs: Runs) -> Floats:
-        with jax.enable_x64(True), users_code(f"the metric {self._metric.name}"):
-            return np.asarray(self._batched(runs.state), np.float64)
+    def function(self, example: Snapshot) -> Partial:
+        with jax.enable_x64(True):
+            return Partial(_of_state, with_numbers_apart(self.traced(example).lojax.jaxpr))
 
 
 @dataclass(frozen=True)
 class BuiltInMetric:
-    """A metric that measures many runs at once in NumPy."""
+    """A metric that sweeps know by name."""
 
     name: str
     meaning: str
@@ -119,7 +142,7 @@ class BuiltInMetric:
     dims: tuple[str, ...] = ()
     higher_is_better: bool = False
     is_error: bool = False  # NaN then means an overflow, and is recorded as infinity
-    needs: str = "weights"  # the part of `Runs` that it reads
+    needs: str = "weights"  # the part of a `Snapshot` that it reads
     at_the_end: bool = False  # it is measured once, and has no `step` dimension
 
 

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxgtd.kernels.averaging import Average, average_add, average_init, float64_sums
-from jaxgtd.metrics.base import BuiltInMetric, Measure, Runs, Subject
-from jaxgtd.problems.arrays import Floats
+from jaxgtd.kernels.averaging import Average, average_add, average_init, average_sums
+from jaxgtd.metrics.base import BuiltInMetric, Measure, Snapshot, Subject, WithoutAnswer
 
 
 class Tally(NamedTuple):
@@ -59,31 +57,33 @@ class Episodes(NamedTuple):
         )
 
 
-def _reward_per_step(runs: Runs) -> Floats:
-    total, steps = float64_sums(runs.tally.rewards)
+def _reward_per_step(run: Snapshot) -> Array:
+    total, steps = average_sums(run.tally.rewards)
     return total / steps
 
 
-def _latest_return(runs: Runs) -> Floats:
-    return np.where(runs.tally.ended, runs.tally.latest.astype(float), np.nan)
+def _latest_return(run: Snapshot) -> Array:
+    return jnp.where(run.tally.ended, run.tally.latest, jnp.nan)
 
 
-def _ended_only(log: np.ndarray, ended: np.ndarray) -> Floats:
-    return np.where(np.arange(log.shape[1] - 1) < ended[:, None], log[:, :-1].astype(float), np.nan)
+def _ended_only(log: Array, ended: Array) -> Array:
+    return jnp.where(jnp.arange(log.size - 1) < ended, log[:-1].astype(float), jnp.nan)
 
 
-def _returns(runs: Runs) -> Floats:
-    return _ended_only(runs.episodes.returns, runs.episodes.ended)
+def _returns(run: Snapshot) -> Array:
+    return _ended_only(run.episodes.returns, run.episodes.ended)
 
 
-def _lengths(runs: Runs) -> Floats:
-    return _ended_only(runs.episodes.lengths, runs.episodes.ended)
+def _lengths(run: Snapshot) -> Array:
+    return _ended_only(run.episodes.lengths, run.episodes.ended)
 
 
-def _checked(measure: Measure, by_episode: bool = True) -> Callable[[Subject], Measure]:
+def _checked(
+    compute: Callable[[Snapshot], Array], by_episode: bool = True
+) -> Callable[[Subject], Measure]:
     def checked(subject: Subject) -> Measure:
         subject.check_rewards(by_episode)
-        return measure
+        return WithoutAnswer(compute)
 
     return checked
 

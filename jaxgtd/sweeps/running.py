@@ -76,16 +76,15 @@ def execute(
     options, folder = sweep.options, sweep.options.folder
     shard, processes = options.shard or (0, 1)
     with ExitStack() as held:
-        remote = None
+        remote = trial = None
         if options.scheduler is not None:
             client = held.enter_context(cluster.connected(options.scheduler))
             remote = cluster.remote_sweep(
                 client, sweep.plan, sweep.groups, sweep.devices[0].platform
             )
-            sweep.kernel_faults.update(
-                cluster.check_workers(client, remote, options.engine != "xla")
-            )
-        work = plan_work(sweep, processes * (len(remote.ranks) if remote else 1))
+            cluster.check_workers(client, remote)
+            trial = functools.partial(cluster.try_kernel, client, remote)
+        work = plan_work(sweep, processes * (len(remote.ranks) if remote else 1), trial)
         check_free_bytes(work, options)
         if folder is not None:
             record = work.record()
@@ -93,7 +92,7 @@ def execute(
                 if options.fresh:
                     folder.clear()
                 elif folder.record() != work.stored:  # another shard has begun the folder meanwhile
-                    work = plan_work(sweep, processes)
+                    work = plan_work(sweep, processes, trial)
                     record = work.record()
                 folder.write_record(record)
         jobs = work.jobs[shard::processes]

@@ -5,8 +5,8 @@ import numpy as np
 from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.saddle import Ball, Box, Domain
 
-_NEWTON_STEPS = 50
-_SWEEPS = 10_000
+NEWTON_STEPS = 50
+SWEEPS = 10_000
 
 
 class Concave:
@@ -35,7 +35,7 @@ class Concave:
         shift = np.maximum(0, (np.abs(turned) / radius - floor).max(axis=1))
         values = np.empty(len(turned))
         active = np.arange(len(turned))
-        for _ in range(_NEWTON_STEPS):
+        for _ in range(NEWTON_STEPS):
             slopes, scale = turned[active], floor + shift[active, None]
             point = slopes / scale
             values[active] = (
@@ -55,7 +55,7 @@ class Concave:
         low, high = (np.broadcast_to(end, slopes.shape[1:]) for end in (box.low, box.high))
         point = np.clip(np.zeros_like(slopes), low, high)
         diagonal = np.maximum(np.diag(self.matrix), 1e-150)
-        for _ in range(_SWEEPS):
+        for _ in range(SWEEPS):
             for i, row in enumerate(self.matrix):
                 moved = point[:, i] + (slopes[:, i] - point @ row) / diagonal[i]
                 point[:, i] = np.clip(moved, low[i], high[i])

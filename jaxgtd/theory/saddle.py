@@ -63,7 +63,7 @@ class SaddleSolution:
         for bend, word in zip(bends, ("convex in x", "concave in y"), strict=True):
             if np.linalg.eigvalsh(bend)[0] < -1e-9 * np.abs(self.hessian).max():
                 raise InputError(f"the mean objective is not {word}.")
-        self._over_x, self._over_y = map(Concave, bends)
+        self.over_x, self.over_y = map(Concave, bends)
 
     def projected(self, z: Floats) -> Floats:
         parts = (
@@ -107,8 +107,8 @@ class SaddleSolution:
             self.slope[self._y],
             self.hessian[self._x, self._y],
         )
-        highest = self._over_y.maximum(slope_y + x @ cross, self.problem.y_domain)
-        highest += x @ slope_x + np.einsum("ij,ij->i", x @ self._over_x.matrix, x) / 2
-        lowest = -self._over_x.maximum(-slope_x - y @ cross.T, self.problem.x_domain)
-        lowest += y @ slope_y - np.einsum("ij,ij->i", y @ self._over_y.matrix, y) / 2
+        highest = self.over_y.maximum(slope_y + x @ cross, self.problem.y_domain)
+        highest += x @ slope_x + np.einsum("ij,ij->i", x @ self.over_x.matrix, x) / 2
+        lowest = -self.over_x.maximum(-slope_x - y @ cross.T, self.problem.x_domain)
+        lowest += y @ slope_y - np.einsum("ij,ij->i", y @ self.over_y.matrix, y) / 2
         return np.maximum(highest - lowest, 0)

@@ -125,7 +125,8 @@ class Solution:
         return self.b - weights @ self.A.T
 
     @cached_property
-    def _whitening(self) -> Floats:
+    def whitening(self) -> Floats:
+        """R such that ‖xR‖² = xᵀC⁺x."""
         return _root(self.C, -0.5)
 
     @cached_property
@@ -133,11 +134,12 @@ class Solution:
         return self.features.T @ (self.stationary[:, None] * self.features)
 
     @cached_property
-    def _value_norm(self) -> Floats:
+    def value_norm(self) -> Floats:
+        """R such that ‖xR‖ is the norm of Φx, weighted by the stationary distribution."""
         return _root(self._value_moments, 0.5)
 
     @cached_property
-    def _best_fit(self) -> tuple[Floats, float]:
+    def best_fit(self) -> tuple[Floats, float]:
         """The weights of least value error, and its square."""
         seen, scales = self.stationary > 0, _scales(self._value_moments)
         root = np.sqrt(self.stationary[seen])
@@ -155,17 +157,17 @@ class Solution:
         return squared_norms(self.residuals(weights))
 
     def mspbe(self, weights: Floats) -> Floats:
-        return squared_norms(self.residuals(weights) @ self._whitening)
+        return squared_norms(self.residuals(weights) @ self.whitening)
 
     def rmspbe(self, weights: Floats) -> Floats:
         return np.sqrt(self.mspbe(weights))
 
     def estimation_error(self, weights: Floats) -> Floats:
-        return np.sqrt(squared_norms(self.offsets(weights) @ self._value_norm))
+        return np.sqrt(squared_norms(self.offsets(weights) @ self.value_norm))
 
     def value_error(self, weights: Floats) -> Floats:
-        best, floor = self._best_fit
-        return np.sqrt(squared_norms((weights - best) @ self._value_norm) + floor)
+        best, floor = self.best_fit
+        return np.sqrt(squared_norms((weights - best) @ self.value_norm) + floor)
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,11 +193,12 @@ class Game:
     radius: float | None
 
     @cached_property
-    def _concave(self) -> Concave:
+    def concave(self) -> Concave:
         return Concave(self.M)
 
     @cached_property
-    def _inverse(self) -> Floats:
+    def inverse(self) -> Floats:
+        """M⁺."""
         span, root = np.linalg.qr(_root(self.M, 0.5))[0], _root(self.M, -0.5)
         if span.shape[1] < len(span):
             root = span @ (span.T @ root)
@@ -204,11 +207,11 @@ class Game:
     def gap(self, x: Floats, y: Floats) -> Floats:
         """Return the best L(x, ·) less the least L(·, y), both over the ball."""
         assert self.radius is not None
-        highest = self._concave.maximum(self.solution.residuals(x), Ball(self.radius))
+        highest = self.concave.maximum(self.solution.residuals(x), Ball(self.radius))
         lowest = y @ self.solution.b - np.einsum("ij,ij->i", y @ self.M, y) / 2
         lowest -= self.radius * np.sqrt(squared_norms(y @ self.solution.A))
         return np.maximum(highest - lowest, 0)
 
     def tracking_error(self, x: Floats, y: Floats) -> Floats:
         """Return ‖y − M⁺(b − Ax)‖²."""
-        return squared_norms(y - self.solution.residuals(x) @ self._inverse)
+        return squared_norms(y - self.solution.residuals(x) @ self.inverse)

@@ -42,33 +42,32 @@ class TabularSolution(Solution):
         order: Ints,
     ) -> None:
         vars(self).update(stationary=stationary, values=values, _make_ahead=ahead, _order=order)
-        vars(self).update(
-            _distribution=stationary[order], _rewards=rewards[order], _seen=seen[order]
-        )
+        vars(self).update(distribution=stationary[order], rewards=rewards[order], seen=seen[order])
 
     _make_ahead: Callable[[], sparse.sparray]
     _order: Ints
-    _distribution: Floats
-    _rewards: Floats
-    _seen: Mask
+    # These three are in the order of the weights.
+    distribution: Floats
+    rewards: Floats
+    seen: Mask
 
     @cached_property
-    def _bellman(self) -> sparse.csr_array:
+    def bellman(self) -> sparse.csr_array:
         """I − γP, over the weights."""
         ahead = sparse.csr_array(self._make_ahead())[self._order][:, self._order]
         return sparse.csr_array(sparse.eye_array(self._order.size) - ahead)
 
     @cached_property
     def A(self) -> Any:
-        return _dense_if_small(sparse.diags_array(self._distribution) @ self._bellman)
+        return _dense_if_small(sparse.diags_array(self.distribution) @ self.bellman)
 
     @cached_property
     def b(self) -> Floats:
-        return self._distribution * self._rewards
+        return self.distribution * self.rewards
 
     @cached_property
     def C(self) -> Any:
-        return _dense_if_small(sparse.diags_array(self._distribution))
+        return _dense_if_small(sparse.diags_array(self.distribution))
 
     @cached_property
     def features(self) -> Any:
@@ -76,17 +75,17 @@ class TabularSolution(Solution):
 
     @cached_property
     def fixed_point(self) -> Floats:
-        return np.where(self._seen, self.values[self._order], 0)
+        return np.where(self.seen, self.values[self._order], 0)
 
     @property
     def free_count(self) -> int:
-        return int(np.count_nonzero(~self._seen))
+        return int(np.count_nonzero(~self.seen))
 
     @cached_property
     def free_directions(self) -> Floats:
-        if self._seen.size > limits.FEATURES:
+        if self.seen.size > limits.FEATURES:
             raise Unavailable(f"it needs a dense matrix, so at most {limits.FEATURES:,} features.")
-        return np.eye(self._seen.size)[~self._seen]
+        return np.eye(self.seen.size)[~self.seen]
 
     @property
     def doubt(self) -> str:
@@ -100,19 +99,19 @@ class TabularSolution(Solution):
 
     def offsets(self, weights: Floats) -> Floats:
         offsets = weights - self.fixed_point
-        offsets[..., ~self._seen] = 0
+        offsets[..., ~self.seen] = 0
         return offsets
 
     def _bellman_errors(self, weights: Floats) -> Floats:
-        return self._rewards - weights @ self._bellman.T
+        return self.rewards - weights @ self.bellman.T
 
     def residuals(self, weights: Floats) -> Floats:
-        return self._distribution * self._bellman_errors(weights)
+        return self.distribution * self._bellman_errors(weights)
 
     def mspbe(self, weights: Floats) -> Floats:
-        return squared_norms(np.sqrt(self._distribution) * self._bellman_errors(weights))
+        return squared_norms(np.sqrt(self.distribution) * self._bellman_errors(weights))
 
     def estimation_error(self, weights: Floats) -> Floats:
-        return np.sqrt(self.offsets(weights) ** 2 @ self._distribution)
+        return np.sqrt(self.offsets(weights) ** 2 @ self.distribution)
 
     value_error = estimation_error

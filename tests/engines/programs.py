@@ -111,7 +111,7 @@ def advanced(name, program, inputs, carry, cuts, device=CPU):
     block = engines.build(name, program, inputs, carry, device).load(inputs, carry)
     for start, stop in itertools.pairwise(cuts):
         block.advance(start, stop)
-    return block.carry()
+    return jax.device_get(block.carry())
 
 
 def by_fused(function, *columns, tables=()):

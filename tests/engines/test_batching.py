@@ -43,5 +43,5 @@ def test_batching_equals_nested_vmap(settings, streams, branching):
     run = jax.jit(
         lambda args: [x.over((settings, streams)) for x in batched(jaxpr, args, branching)]
     )
-    found = tuple(result.to_host() for result in run(list(map(Spread.from_host, arrays))))
+    found = tuple(np.asarray(result.by_run()) for result in run(list(map(Spread.of, arrays))))
     chex.assert_trees_all_close(found, expected, rtol=1e-5, atol=1e-6)

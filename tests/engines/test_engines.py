@@ -78,13 +78,14 @@ def test_the_loop_for_gpus_gives_the_same_runs():
 @BOTH
 def test_a_block_shares_no_memory_with_its_caller(name):
     inputs, carry = walk_block(1, 1)
-    block = engines.build(name, Walk(), inputs, carry, CPU).load(inputs, carry)
+    engine = engines.build(name, Walk(), inputs, carry, CPU)
+    block = engine.load(inputs, carry)
     block.advance(0, 5)
     early = block.carry()
     kept = jax.tree.map(np.copy, early)
     block.advance(5, 300)
     chex.assert_trees_all_equal(early, kept)
-    chex.assert_trees_all_equal(block.snapshot()(), block.carry().own)
+    chex.assert_trees_all_equal(jax.jit(engine.unpacked)(block.buffers), block.carry())
     chex.assert_trees_all_equal(carry, walk_block(1, 1)[1])
 
 

@@ -1,14 +1,21 @@
-"""Has XLA compile both engines for an H100 that is not there, and prints their programs as JSON."""
+"""Has XLA compile sweeps for an H100 that is not there, and prints their programs as JSON."""
 
 import json
 import sys
+from unittest.mock import patch
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 
-from benchmarks.gpu_check import blocks_of
 from jaxgtd import engines
+from jaxgtd.engines.compiling import compile_for
+from jaxgtd.engines.program import Carry
+from jaxgtd.engines.reuse import Recent
+from jaxgtd.sweeps.execution import measuring
+from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep
+from jaxgtd.sweeps.execution.trials import trial_members, trial_shape
+from jaxgtd.sweeps.planning import groups
 
 H100 = """
 platform_name: "CUDA"
@@ -26,18 +33,38 @@ gpu_device_info {
 
 
 def programs(sweep, device):
-    here = jax.sharding.make_single_device_sharding(device)
-    with blocks_of(sweep) as block:
-        found = dict(engines.build("xla", *block, device).programs)
-        fused = engines.build("fused", *block, device)
-        buffers = fused.laid_out(*block[1:])
-        buffers["tables"] = np.zeros(max(1, fused.stages.words("tables")), np.uint32)
-        state = buffers.pop("shared"), buffers.pop("own")
-        arguments = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here),
-            (np.zeros(4, np.uint32), buffers, *state),
-        )
-        found["fused"] = fused.advance.lower(*arguments).compile()
+    """Return the text of each program that a block of this sweep runs on the device."""
+    checked = check_sweep(sweep, RunOptions(device="cpu"))
+    [group], [host] = checked.groups, checked.devices
+    members, found = trial_members(group, trial_shape(group)), {}
+
+    def compile_here(name):
+        def compiled(_, function, *example, **__):
+            found[name] = compile_for(device, function, *example)
+            return lambda *_: None
+
+        return compiled
+
+    with group.precision():
+        inputs, carry = jax.device_get(group.start(members, host))
+        found |= engines.build("xla", group.program, inputs, carry, device).programs
+        fused = engines.build("fused", group.program, inputs, carry, device)
+        found["packing"] = compile_for(device, fused.packed, *inputs[1:], carry)
+        fixed = jax.eval_shape(fused.packed, *inputs[1:], carry)
+        state = Carry(fixed.pop("shared"), fixed.pop("own"))
+        for space in ("tables", "constants"):
+            fixed[space] = np.zeros(max(1, fused.stages.words(space)), np.uint32)
+        span = np.zeros(4, np.uint32)
+        found["fused"] = compile_for(device, fused.advance, span, fixed, state, donated=(2,))
+        found["unpacking"] = compile_for(device, fused.unpacked, state)
+        measurer = measuring.Measurer(group, members, inputs, fused, host)
+        with patch.object(measuring, "compile_or_borrow_host", compile_here("metrics")):
+            measurer.read(state, 0, np.zeros(inputs.shape, np.int32), None, last=True)
+        with (
+            patch.object(groups, "compile_or_borrow_host", compile_here("start")),
+            patch.object(groups, "_starts", Recent(1)),
+        ):
+            group.start(members, host)
     return {name: compiled.as_text() for name, compiled in found.items()}
 
 

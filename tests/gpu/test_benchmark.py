@@ -12,7 +12,7 @@ from benchmarks import __main__ as benchmark
 from benchmarks import gpu_check, ptx
 from benchmarks.baselines import cuda_kernel, native
 from benchmarks.workloads import GRID
-from tests.gpu.test_sweeps import WrongKernels
+from tests.gpu.test_sweeps import WrongKernel
 from tests.helpers.gpu import PTXAS, stand_in
 
 LOOP = """.entry advance(
@@ -76,7 +76,7 @@ def test_the_gpu_command_checks_and_then_measures(tmp_path, monkeypatch, capsys)
     assert "| gtd2-grid | the same bits | 100 |" in printed
     assert "| workload | engine | million updates/s | × plain JAX | × CUDA |" in printed
     assert "skipped" not in printed or not shutil.which("c++")
-    stand_in(monkeypatch, kernels=WrongKernels)
+    stand_in(monkeypatch, kernels=WrongKernel)
     with pytest.raises(SystemExit, match="differed from the CPU"):
         benchmark.main(arguments)
 

@@ -1,4 +1,4 @@
-"""XLA compiles the whole program of both engines for an H100, with no GPU present."""
+"""XLA compiles both engines, the first state and the metrics for an H100, with no GPU present."""
 
 import importlib.util
 import json
@@ -18,8 +18,17 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def test_both_engines_compile_and_never_wait_for_the_host_or_copy_a_pool():
-    sweeps = {"replay": GRID.sweep(300, sampler={"replay": 4000}), "sarsa": WORKLOADS[2].sweep(300)}
+ERRORS = ["squared_error", "max_error", "mspbe", "rmspbe", "neu", "value_error", "estimation_error"]
+
+
+def test_whole_sweeps_compile_and_never_wait_for_the_host_or_copy_a_pool():
+    metrics = [*ERRORS, "gap", "tracking_error", "weights", "reward_per_step"]
+    instances = {"problem.instance": [0, 1]}
+    sweeps = {
+        "replay": GRID.sweep(300, sampler={"replay": 4000}, metrics=metrics),
+        "tabular": WORKLOADS[3].sweep(300, metrics=ERRORS, step_size=0.1, sweep=instances),
+        "sarsa": WORKLOADS[2].sweep(300, metrics=["squared_error"]),
+    }
     paths = os.pathsep.join([str(CUDA), os.getcwd()])
     done = subprocess.run(
         [sys.executable, "-m", "tests.gpu.h100"],
@@ -37,9 +46,12 @@ def test_both_engines_compile_and_never_wait_for_the_host_or_copy_a_pool():
         assert "output_to_operand_aliasing={{0}: (6, {}), {1}: (7, {})}" in fused
         assert " copy(" not in fused and " fusion(" not in fused
         assert programs["chunk"].count(" while(") == 1
-        for text in programs.values():
-            assert text.count(" while(") == text.count("known_trip_count")
-            assert " conditional(" not in text
+        assert "f64[" in programs["metrics"] and " scatter(" not in programs["metrics"]
+        for name, text in programs.items():
+            # The gap's Newton steps go on until every run has converged.
+            open_ended = name == "metrics" and programs is found["replay"]
+            assert text.count(" while(") == text.count("known_trip_count") + open_ended
+            assert " conditional(" not in text and "callback" not in text
     # The one instruction that makes a pool is the scatter, which writes in place.
     makers = re.findall(r"= s32\[[\d,]*4000[\d,]*\]\S* ([\w-]+)\(", found["replay"]["chunk"])
     assert set(makers) - {"parameter", "get-tuple-element", "bitcast"} == {"scatter", "fusion"}

@@ -1,6 +1,7 @@
 """The GPU target gives the CPU target's bits, and NVIDIA's assembler takes its PTX."""
 
 import faulthandler
+import itertools
 import os
 import re
 import subprocess
@@ -21,7 +22,7 @@ from jaxgtd.engines.program import Carry, Inputs
 from tests.engines.fused.test_loops import Tangle, tangle_block
 from tests.engines.fused.test_rules import FLOATS, pairs
 from tests.engines.programs import Applied, Walk, advanced, walk_block
-from tests.helpers.gpu import PTXAS, HostKernels, stand_in
+from tests.helpers.gpu import PTXAS, HostKernel, stand_in
 
 CUTS = [0, 3, 256, 300]
 
@@ -38,15 +39,18 @@ def assert_same_bits(gpu, program, inputs, carry, cuts=CUTS):
 
 
 def assert_assembles(program, inputs, carry, folder):
-    ptx = to_ptx(kernels.module(engines.stages_of(program, inputs, carry)))
+    stages = engines.stages_of(program, inputs, carry)
+    texts = {f"{name}.ptx": to_ptx(kernels.module(stages, name)) for name in kernels.PARAMETERS}
     # ptxas may fuse or approximate an operation that does not state its rounding.
     inexact = r"\b(?:add|sub|mul|div|sqrt|rcp|fma)(?!\.rn)(?:\.\w+)*\.f(?:32|64)\b"
-    assert re.findall(inexact, ptx) == [] and ".extern" not in ptx
+    for name, ptx in texts.items():
+        assert re.findall(inexact, ptx) == [] and ".extern" not in ptx
+        assert ptx.count(".entry") == 1
+        (folder / name).write_text(ptx)
     if PTXAS is None:
         pytest.skip("ptxas is not installed")
-    (folder / "kernel.ptx").write_text(ptx)
-    for card in ("sm_75", "sm_80", "sm_90"):
-        subprocess.run([PTXAS, f"-arch={card}", "-O1", "kernel.ptx"], cwd=folder, check=True)
+    for name, card in itertools.product(texts, ("sm_75", "sm_80", "sm_90")):
+        subprocess.run([PTXAS, f"-arch={card}", "-O1", name], cwd=folder, check=True)
 
 
 def test_every_built_in_learner_is_among_those_checked():
@@ -118,9 +122,9 @@ def test_every_mathematical_function(kind, gpu, tmp_path):
 
 def _schedule(change, operands):
     """Run a changed `schedule` kernel for one step on the stand-in."""
-    text = kernels.module(engines.stages_of(Walk(), *walk_block(1, 1)))
+    text = kernels.module(engines.stages_of(Walk(), *walk_block(1, 1)), "schedule")
     results = [jax.ShapeDtypeStruct((1,), np.uint32)]
-    return lambda: HostKernels(change(text)).run("schedule", 1, operands, results, {})
+    return lambda: HostKernel("schedule", change(text)).run(1, operands, results, {})
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

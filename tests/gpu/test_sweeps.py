@@ -4,42 +4,41 @@ import collections
 import os
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import jax
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxgtd
-from jaxgtd import engines
+from jaxgtd.engines import compiling
 from jaxgtd.engines.fused.gpu.engine import GpuBlock
 from jaxgtd.engines.shapes import block_shape
 from jaxgtd.engines.xla import XlaBlock
 from jaxgtd.sweeps.execution import advancing, devices, estimate
-from jaxgtd.sweeps.execution.evaluator import MetricEvaluator
 from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep, plan_work
-from tests.helpers.gpu import HostKernels, StandIn, stand_in
+from tests.helpers.gpu import HostKernel, StandIn, stand_in
 from tests.helpers.sweeps import command, same_numbers, sweep
 from tests.sweeps.test_resuming import LEARNER
 
 GRID = sweep(seeds=40, algorithm={"radius": 2, "average": "tail"}, sweep={"step_size": [0.1, 0.2]})
 
 
-class WrongKernels(HostKernels):
+class WrongKernel(HostKernel):
     """Every multiply-add is rounded twice: the least that a compiler could get wrong."""
 
-    def __init__(self, module):
+    def __init__(self, name, module):
         split = """define <1 x float> @split(<1 x float> %a, <1 x float> %b, <1 x float> %c) {
             %product = fmul <1 x float> %a, %b
             %sum = fadd <1 x float> %product, %c
             ret <1 x float> %sum
         }"""
         call = "call <1 x float> @"
-        super().__init__(module.replace(f"{call}llvm.fmuladd.v1f32", f"{call}split") + split)
+        super().__init__(name, module.replace(f"{call}llvm.fmuladd.v1f32", f"{call}split") + split)
 
 
-class Unlaunchable(HostKernels):
+class Unlaunchable(HostKernel):
     def launch(self, *_, **__):
         raise RuntimeError("CUDA_ERROR_INVALID_PTX\nand many lines more")
 
@@ -49,7 +48,7 @@ def test_a_gpu_sweep_is_fused_and_equals_the_cpus(monkeypatch):
     result = jaxgtd.run(GRID, device="gpu")
     assert (result.attrs["engine"], result.attrs["device"]) == ("fused", "gpu (stand-in)")
     assert "scalar operations" in result.attrs["engine_reason"]
-    same_numbers(result, jaxgtd.run(GRID, device="cpu"))
+    same_numbers(result, jaxgtd.run(GRID, device="cpu"), rtol=1e-11)
 
 
 def test_a_users_learner_is_fused_and_carried_on(monkeypatch, tmp_path):
@@ -64,13 +63,13 @@ def test_a_users_learner_is_fused_and_carried_on(monkeypatch, tmp_path):
 
     for steps in (100, 400):
         result = jaxgtd.run(of(steps), tmp_path / "out", device="gpu", engine="fused")
-    same_numbers(result, jaxgtd.run(of(400), device="cpu"))
+    same_numbers(result, jaxgtd.run(of(400), device="cpu"), rtol=1e-11)
 
 
 @pytest.mark.parametrize(
     ("kernels", "cause"),
     [
-        (WrongKernels, r"differed from the CPU in [\d,]+ of [\d,]+ numbers"),
+        (WrongKernel, r"differed from the CPU in [\d,]+ of [\d,]+ numbers"),
         (Unlaunchable, r"could not be built or launched \(CUDA_ERROR_INVALID_PTX\)"),
     ],
 )
@@ -88,9 +87,9 @@ def test_a_faulty_kernel_trips_the_guard(kernels, cause, monkeypatch, tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the message is the CPU back end's")
 def test_the_real_launch_fails_cleanly_where_xla_has_no_such_call(monkeypatch):
-    from jaxgtd.engines.fused.gpu.launch import Kernels
+    from jaxgtd.engines.fused.gpu.launch import Kernel
 
-    stand_in(monkeypatch, kernels=Kernels)
+    stand_in(monkeypatch, kernels=Kernel)
     with pytest.raises(jaxgtd.InputError, match=r"built or launched.*xla.gpu.ptx"):
         jaxgtd.run(GRID, device="gpu", engine="fused")
 
@@ -107,28 +106,50 @@ def test_a_slow_gpu_still_gets_whole_chunks(monkeypatch):
     assert calls == {"chunk": 4, "step": 2}
 
 
-def test_the_gpu_computes_while_a_checkpoint_is_measured(monkeypatch):
+@pytest.mark.parametrize("engine", ["fused", "xla"])
+def test_the_state_leaves_the_gpu_only_to_be_saved(engine, monkeypatch, tmp_path):
     stand_in(monkeypatch)
-    went_on, overlapped, advance, read = (
-        threading.Event(),
-        [],
-        GpuBlock.advance,
-        MetricEvaluator.read,
-    )
+    jaxgtd.run(GRID, device="gpu", engine=engine)  # the guard's trial is made once
+    copies = []
+    for block in (GpuBlock, XlaBlock):
+        monkeypatch.setattr(
+            block, "carry", lambda b, carry=block.carry: copies.append(b) or carry(b)
+        )
+    in_memory = jaxgtd.run(GRID, device="gpu", engine=engine)
+    assert not copies
+    same_numbers(jaxgtd.run(GRID, tmp_path, device="gpu", engine=engine), in_memory)
+    assert len(copies) == 1
 
-    def advanced(block, start, stop):
-        if start == 100:
-            went_on.set()
-        advance(block, start, stop)
 
-    def reading(*arguments):
-        overlapped.append(went_on.wait(20))
-        return read(*arguments)
+def test_the_guard_and_the_sweep_share_one_launch(monkeypatch):
+    launches = []
 
-    monkeypatch.setattr(GpuBlock, "advance", advanced)
-    monkeypatch.setattr(MetricEvaluator, "read", reading)
-    jaxgtd.run(sweep(steps=200, checkpoints=[100, 200]), device="gpu")
-    assert overlapped == [True, True]
+    class Counted(HostKernel):
+        def launch(self, *given, **more):
+            launches.append(self._name)  # once for each program that is compiled
+            return super().launch(*given, **more)
+
+    stand_in(monkeypatch, kernels=Counted)
+    jaxgtd.run(GRID, device="gpu")
+    assert launches == ["schedule", "advance"]
+
+
+def test_a_metric_that_only_a_cpu_can_run_is_measured_there(monkeypatch):
+    [gpu], compile_for, places = stand_in(monkeypatch), compiling.compile_for, []
+
+    def refusing(device, function, *example, **options):
+        if device is gpu and "schur" in str(jax.make_jaxpr(function)(*example)):
+            raise NotImplementedError("MLIR translation rule for primitive 'schur' not found")
+        places.append(device.platform)
+        return compile_for(device, function, *example, **options)
+
+    def total(state, solution):
+        return jax.scipy.linalg.schur(jax.numpy.diag(state.weights))[0].trace()
+
+    monkeypatch.setattr(compiling, "compile_for", refusing)
+    result = jaxgtd.run(sweep(metrics=[total, "weights"]), device="gpu")
+    assert places[-1] == "cpu"
+    assert result.total.values == pytest.approx(result.weights.sum("feature").values)
 
 
 def _count(shape, settings, streams):
@@ -145,10 +166,10 @@ def test_there_are_blocks_for_every_gpu():
 
 
 def test_shards_on_one_machine_each_get_a_block_and_a_gpu(monkeypatch, tmp_path, capsys):
-    gpus, used, build = stand_in(monkeypatch, count=3), [], engines.build
+    gpus, used, load = stand_in(monkeypatch, count=3), [], advancing.load_block
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(engines, "build", lambda *given: used.append(given[-1]) or build(*given))
+    monkeypatch.setattr(advancing, "load_block", lambda *a: used.append(a[-1]) or load(*a))
     (file := tmp_path / "sweep.toml").write_text(
         'steps = 50\nseeds = 90\nproblem = "boyan"\nalgorithm = "td"\nstep_size = 0.1'
     )
@@ -157,7 +178,8 @@ def test_shards_on_one_machine_each_get_a_block_and_a_gpu(monkeypatch, tmp_path,
         assert command(capsys, "run", file, *options)[0] == 0
     assert used == gpus
     assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
-    same_numbers(jaxgtd.run(file, tmp_path / "out", device="gpu"), jaxgtd.run(file, device="cpu"))
+    found = jaxgtd.run(file, tmp_path / "out", device="gpu")
+    same_numbers(found, jaxgtd.run(file, device="cpu"), rtol=1e-11)
 
 
 def test_dask_workers_on_one_machine_each_take_a_gpu_and_try_its_kernel(monkeypatch):
@@ -193,7 +215,7 @@ def test_the_estimate_counts_gpus_and_not_the_threads_that_feed_them(monkeypatch
     monkeypatch.setattr(estimate, "_block_seconds", lambda *_: estimate.np.array([10.0, 0.1]))
     checked = check_sweep(sweep(seeds=2**19), RunOptions(engine="xla", device="gpu"))
     cost = estimate.estimate(checked, plan_work(checked))
-    assert (cost.blocks, cost.seconds) == (4, 40)
+    assert (cost.blocks, cost.seconds) == (4, pytest.approx(40.4))
 
 
 def _python(code, **environment):

@@ -69,14 +69,14 @@ def _grid_loop(name):
     return f"define i64 @grid_{name}(i64 %threads, {pointers}) {{\n{body}\n}}", code.declarations
 
 
-def _for_host(module):
+def _for_host(name, module):
     module = re.sub(r"declare i32 @llvm\.nvvm.*", "", module).replace("ptx_kernel ", "")
     module = _ACCESS.sub(_checked, module)
     module = re.sub(
         r"call i32 @llvm\.nvvm\.read\.ptx\.sreg\.(\w+)\.x\(\)", r"load i32, ptr @\1", module
     )
-    loops, declarations = zip(*map(_grid_loop, PARAMETERS), strict=True)
-    return "\n".join([*declarations[0], module, _SUPPORT, *loops])
+    loop, declarations = _grid_loop(name)
+    return "\n".join([*declarations, module, _SUPPORT, loop])
 
 
 class _Guarded:
@@ -102,13 +102,14 @@ class _Guarded:
         return (np.delete(self._inside, self._span) == _MARGIN).all()
 
 
-class HostKernels:
-    """Stands in for `launch.Kernels`."""
+class HostKernel:
+    """Stands in for `launch.Kernel`."""
 
-    def __init__(self, module):
-        self._compiled, self._lock = Compiled(_for_host(module), host()), threading.Lock()
+    def __init__(self, name, module):
+        self._name, self._lock = name, threading.Lock()
+        self._compiled = Compiled(_for_host(name, module), host())
 
-    def run(self, name, threads, operands, results, in_place):
+    def run(self, threads, operands, results, in_place):
         buffers = [_Guarded(np.asarray(x), at in in_place) for at, x in enumerate(operands)]
         shared = {result: buffers[operand] for operand, result in in_place.items()}
         outputs = [
@@ -116,17 +117,17 @@ class HostKernels:
             for at, result in enumerate(results)
         ]
         pointers = [buffer.words.ctypes.data for buffer in buffers + outputs]
-        assert len(pointers) == sum(map(len, PARAMETERS[name]))
+        assert len(pointers) == sum(map(len, PARAMETERS[self._name]))
         kind = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, *[ctypes.c_void_p] * len(pointers))
         with self._lock:
-            grid = kind(self._compiled.address(f"grid_{name}"))
+            grid = kind(self._compiled.address(f"grid_{self._name}"))
             assert not grid(-(-threads // THREADS) * THREADS, *pointers), "a misaligned access"
         assert all(output.margins_are_whole for output in outputs), "a write outside a buffer"
         return [output.words.copy() for output in outputs]
 
-    def launch(self, name, threads, operands, results, in_place):
+    def launch(self, threads, operands, results, in_place):
         def run(*given):
-            return self.run(name, threads, given, results, in_place)
+            return self.run(threads, given, results, in_place)
 
         return jax.pure_callback(run, list(results), *operands)
 
@@ -143,7 +144,7 @@ class StandIn:
         return {"bytes_limit": 2**34}
 
 
-def stand_in(monkeypatch, count=1, kernels=HostKernels):
+def stand_in(monkeypatch, count=1, kernels=HostKernel):
     """Give JAX this many stand-in GPUs, which run `kernels`, and return them."""
     gpus, cpu = [StandIn(n) for n in range(count)], jax.devices("cpu")[0]
     local, put = jax.local_devices, jax.device_put
@@ -160,7 +161,7 @@ def stand_in(monkeypatch, count=1, kernels=HostKernels):
     monkeypatch.setattr(
         jax.sharding, "make_single_device_sharding", lambda device: sharding(real(device))
     )
-    monkeypatch.setattr(launch, "Kernels", kernels)
+    monkeypatch.setattr(launch, "Kernel", kernels)
     monkeypatch.setattr(engine, "_kernels", Recent(16))
     monkeypatch.setattr(engines, "_engines", Recent(16))
     monkeypatch.setattr(engines, "_trials", Recent(16))

@@ -36,10 +36,14 @@ def sweep(**changes):
     return merged(base, nested(changes))
 
 
-def same_numbers(first, second):
+def same_numbers(first, second, rtol=0):
+    """Metrics on different devices agree only to rounding, so those need an `rtol`."""
     assert set(first.data_vars) == set(second.data_vars)
     for name in first.variables:
-        np.testing.assert_array_equal(first[name].values, second[name].values, err_msg=name)
+        if rtol and first[name].dtype.kind == "f":
+            np.testing.assert_allclose(first[name], second[name], rtol, err_msg=name)
+        else:
+            np.testing.assert_array_equal(first[name].values, second[name].values, err_msg=name)
 
 
 def command(capsys, *arguments):

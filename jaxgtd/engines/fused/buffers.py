@@ -24,8 +24,11 @@ def zeros(*shape: int) -> Words:
     return spare[skip : skip + size].reshape(shape)
 
 
-def part(buffer: Words, memory: Memory) -> NDArray[Any]:
-    """Return a view [tiles..., element, lane] of one array, in a buffer [tiles..., word, lane]."""
+def part(buffer: Any, memory: Memory) -> Any:
+    """Return a view [tiles..., element, lane] of one array, in a buffer [tiles..., word, lane].
+
+    The buffer may be NumPy's or JAX's. Truth values stay as words.
+    """
     *tiles, _, lanes = buffer.shape
     words = buffer[..., memory.start : memory.stop, :]
     rows = words.reshape(*tiles, memory.size, lanes * words_in(memory.kind))

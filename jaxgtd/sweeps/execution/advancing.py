@@ -1,9 +1,7 @@
 """Advances one block from checkpoint to checkpoint."""
 
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,7 +10,7 @@ import numpy as np
 from jaxgtd import engines
 from jaxgtd.engines.program import Block
 from jaxgtd.sweeps.execution.devices import on_host
-from jaxgtd.sweeps.execution.evaluator import MetricEvaluator
+from jaxgtd.sweeps.execution.measuring import Measurer, Values
 from jaxgtd.sweeps.planning.blocks import Job
 from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.storage.pieces import Piece
@@ -24,83 +22,82 @@ _FIRST_SPAN_WORK = 2**22
 SAVE_SECONDS = 20.0
 
 
-def load_block(
-    group: Group, job: Job, piece: Piece | None, device: Any
-) -> tuple[Block, MetricEvaluator]:
+def load_block(group: Group, job: Job, piece: Piece | None, device: Any) -> tuple[Block, Measurer]:
     """Return a job's runs on the device, at their start or where `piece` left them."""
+    members = job.members
     if piece is None:
-        inputs, carry = group.start(job.members)
+        inputs, carry = group.start(members, device)
     else:
-        inputs = group.inputs(job.members)
+        inputs = group.inputs(members)
         carry = jax.tree.unflatten(jax.tree.structure(group.one_run), piece.carry)
     engine = engines.build(job.seed_range.engine, group.program, inputs, carry, device)
-    return engine.load(inputs, carry), MetricEvaluator(group, inputs, job.members)
-
-
-@contextmanager
-def _measuring(in_background: bool) -> Iterator[Callable[..., None]]:
-    """Yield a function that calls its arguments: at once, or one at a time on another thread."""
-    if not in_background:
-        yield lambda function, *args: function(*args)
-        return
-    pending: list[Future[None]] = []
-
-    def submit(function: Callable[..., None], *args: Any) -> None:
-        if pending:
-            pending.pop().result()
-        pending.append(thread.submit(function, *args))
-
-    with ThreadPoolExecutor(1, "jaxgtd-metrics") as thread:
-        yield submit
-        if pending:
-            pending.pop().result()
+    return engine.load(inputs, carry), Measurer(group, members, inputs, engine, device)
 
 
 class _Recorder:
-    """Adds what is measured at each stop to a piece."""
+    """Adds what is measured at each stop to a piece.
 
-    def __init__(self, group: Group, job: Job, piece: Piece, evaluator: MetricEvaluator) -> None:
-        self._group, self._piece, self._evaluator = group, piece, evaluator
+    A checkpoint's values travel to the host while the block goes on, and are collected at the next.
+    The sums of a tail average, and the record of divergence, stay on the device until the end.
+    """
+
+    def __init__(self, group: Group, job: Job, piece: Piece, measurer: Measurer) -> None:
+        self._metrics, self._piece, self._measurer = group.recording.metrics, piece, measurer
         self._checkpoints, self._last = set(job.checkpoints), job.checkpoints[-1]
         # A tail average needs the sums halfway to each checkpoint, until the last that shares them.
         tail = group.experiment.algorithm.average == "tail"
         self._last_use = {step // 2: step for step in job.checkpoints} if tail else {}
         self.stops = sorted(self._checkpoints | set(self._last_use))
+        self._halves: dict[int, Any] = piece.halves
+        self._diverged_at: Any = piece.diverged_at.astype(np.int32)
+        self._travelling: dict[int, Values] = {}
 
-    def record(self, step: int, snapshot: Callable[[], Any]) -> None:
-        piece, metrics = self._piece, self._group.recording.metrics
-        with on_host(), self._group.precision():
-            own = snapshot()
-            if step in self._last_use:
-                piece.halves[step] = self._evaluator.sums(own)
-            if step not in self._checkpoints:
-                return
-            skipped, before = (
-                piece.halves[step // 2] if self._last_use else None,
-                piece.diverged_at >= 0,
-            )
-            values, diverged = self._evaluator.read(own, before, skipped, step == self._last)
+    def record(self, step: int, block: Block) -> None:
+        if step in self._last_use:
+            self._halves[step] = self._measurer.sums(block.buffers)
+        if step not in self._checkpoints:
+            return
+        skipped = self._halves[step // 2] if self._last_use else None
+        values, self._diverged_at = self._measurer.read(
+            block.buffers, step, self._diverged_at, skipped, last=step == self._last
+        )
         if self._last_use.get(step // 2) == step:
-            del piece.halves[step // 2]
-        piece.diverged_at = np.where(diverged & ~before, step, piece.diverged_at)
-        if finals := {name: values.pop(name) for name in list(values) if metrics[name].at_the_end}:
-            piece.finals[step] = finals
-        piece.readings[step] = values
+            del self._halves[step // 2]
+        self._collect()
+        self._travelling[step] = jax.copy_to_host_async(values)
+
+    def _collect(self) -> None:
+        for step, found in self._travelling.items():
+            values = {name: np.asarray(array) for name, array in found.items()}
+            finals = [name for name in values if self._metrics[name].at_the_end]
+            if finals:
+                self._piece.finals[step] = {name: values.pop(name) for name in finals}
+            self._piece.readings[step] = values
+        self._travelling = {}
+
+    def finish(self) -> None:
+        self._collect()
+        self._piece.diverged_at = np.asarray(self._diverged_at).astype(np.int64)
 
 
 def advance(
-    group: Group, job: Job, piece: Piece | None, device: Any, report: Callable[[int], bool]
+    group: Group,
+    job: Job,
+    piece: Piece | None,
+    device: Any,
+    report: Callable[[int], bool],
+    with_state: bool = True,
 ) -> Piece:
     """Carry a block on until it is done, or until `report` returns True.
 
-    `report` is told the steps made since it was last called.
+    `report` is told the steps made since it was last called. Without `with_state` the runs' state
+    never leaves the device, so the piece cannot be carried on.
     """
-    # A GPU goes on computing while the host measures the last checkpoint.
-    with on_host(), group.precision(), _measuring(device.platform != "cpu") as measure:
-        block, evaluator = load_block(group, job, piece, device)
+    with on_host(), group.precision():
+        block, measurer = load_block(group, job, piece, device)
         piece = piece or Piece(0, [], np.full(job.seed_range.shape, -1))
         piece.carry = []  # the block holds the state now
-        recorder, paused = _Recorder(group, job, piece, evaluator), False
+        recorder, paused = _Recorder(group, job, piece, measurer), False
         span = _FIRST_SPAN_WORK // (job.runs * min(group.experiment.features, 4096))
         for stop in (step for step in recorder.stops if step >= piece.step):
             while piece.step < stop and not paused:
@@ -115,8 +112,12 @@ def advance(
             if piece.step < stop:
                 break
             if stop not in piece.readings:
-                measure(recorder.record, stop, block.snapshot())
-        piece.carry = jax.tree.leaves(block.carry())
+                recorder.record(stop, block)
+        recorder.finish()
+        if with_state:
+            piece.carry, piece.halves = jax.device_get(
+                (jax.tree.leaves(block.carry()), piece.halves)
+            )
     return piece
 
 

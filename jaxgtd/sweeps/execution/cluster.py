@@ -16,7 +16,7 @@ from jaxgtd.sweeps.execution.advancing import segment
 from jaxgtd.sweeps.execution.devices import DevicePool, find_devices, on_host, share_gpu_memory
 from jaxgtd.sweeps.execution.stores import ResultStore
 from jaxgtd.sweeps.execution.trials import kernel_fault
-from jaxgtd.sweeps.planning.blocks import Job
+from jaxgtd.sweeps.planning.blocks import Job, SeedRange
 from jaxgtd.sweeps.planning.groups import Group, find_groups
 from jaxgtd.sweeps.planning.plan import Plan, make_plan
 from jaxgtd.sweeps.planning.recording import choose_recording
@@ -70,15 +70,19 @@ def _prepared(sweep: RemoteSweep, address: str) -> tuple[list[Group], DevicePool
         return _planned[sweep.token]
 
 
-def _faults(sweep: RemoteSweep, may_fuse: bool, dask_worker: Any) -> str | dict[int, str | None]:
-    """Return why this worker cannot rebuild the sweep, or else each GPU kernel's fault."""
+def _refusal(sweep: RemoteSweep, dask_worker: Any) -> str | None:
+    """Return why this worker cannot rebuild the sweep, if it cannot."""
     try:
-        groups, pool = _prepared(sweep, dask_worker.address)
+        _prepared(sweep, dask_worker.address)
     except Exception as error:  # unpickling a user's class can raise anything
         return str(error)
+    return None
+
+
+def _kernel_fault(sweep: RemoteSweep, seed_range: SeedRange, dask_worker: Any) -> str | None:
+    groups, pool = _prepared(sweep, dask_worker.address)
     with pool.borrowed() as device:
-        tried = groups if may_fuse and device.platform != "cpu" else []
-        return {index: kernel_fault(group, [device]) for index, group in enumerate(tried)}
+        return kernel_fault(groups[seed_range.group], seed_range.shape, [device])
 
 
 def _segment(sweep: RemoteSweep, job: Job, piece: Piece | None) -> Piece:
@@ -137,17 +141,20 @@ def remote_sweep(client: Any, plan: Plan, groups: list[Group], device: str) -> R
     )
 
 
-def check_workers(client: Any, sweep: RemoteSweep, may_fuse: bool) -> dict[int, str]:
-    """Refuse a sweep that some worker cannot rebuild. Return the faults of its GPU kernels."""
-    found: dict[int, str] = {}
-    for address, faults in client.run(_faults, sweep, may_fuse, on_error="return").items():
-        if not isinstance(faults, dict):
+def check_workers(client: Any, sweep: RemoteSweep) -> None:
+    """Refuse a sweep that some worker cannot rebuild."""
+    for address, refusal in client.run(_refusal, sweep, on_error="return").items():
+        if refusal is not None:
             raise InputError(
-                f"the worker at {address} cannot run this sweep: {faults} Workers need the same "
+                f"the worker at {address} cannot run this sweep: {refusal} Workers need the same "
                 "jaxgtd, and the sweep's files and modules at the same paths."
             )
-        found |= {index: f"on a worker, {fault}" for index, fault in faults.items() if fault}
-    return found
+
+
+def try_kernel(client: Any, sweep: RemoteSweep, seed_range: SeedRange) -> str | None:
+    """Have each worker try a kernel on its own GPU, and return what is wrong, if anything."""
+    faults = client.run(_kernel_fault, sweep, seed_range, on_error="return").values()
+    return next((f"on a worker, {fault}" for fault in faults if fault), None)
 
 
 def run_on_cluster(

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxgtd.problems import FiniteProblem
 from jaxgtd.sweeps.execution.advancing import load_block
-from jaxgtd.sweeps.execution.devices import cores, on_host
-from jaxgtd.sweeps.execution.evaluator import measuring_bytes
+from jaxgtd.sweeps.execution.devices import on_host
+from jaxgtd.sweeps.execution.measuring import measuring_bytes
 from jaxgtd.sweeps.execution.preparing import CheckedSweep, Work
 from jaxgtd.sweeps.planning.blocks import Job, jobs_of
 from jaxgtd.sweeps.planning.groups import Group
@@ -37,12 +37,12 @@ def _block_seconds(group: Group, job: Job, device: Any) -> np.ndarray:
     """Return the time that a block takes to advance, and to be measured."""
     checkpoints, done = job.checkpoints, 0
     with group.precision():
-        block, evaluator = load_block(group, job, None, device)
-        span = max(16, block.granule)
+        block, measurer = load_block(group, job, None, device)
+        span, finite = max(16, block.granule), np.full(job.seed_range.shape, -1, np.int32)
         for _ in range(2):  # the first reading compiles
             block.advance(done, done := done + block.granule)
             began = time.perf_counter()
-            evaluator.read(block.snapshot()(), np.zeros(job.seed_range.shape, bool))
+            jax.device_get(measurer.read(block.buffers, done, finite, None, last=False))
             reading = time.perf_counter() - began
         while True:
             began = time.perf_counter()
@@ -56,8 +56,8 @@ def _wall_seconds(sweep: CheckedSweep, blocks: int, advancing: float, measuring:
     threads = min(sweep.threads, blocks)
     if sweep.devices[0].platform == "cpu":
         return (advancing + measuring) / threads
-    # A GPU runs one block at a time, however many threads feed it, while the host measures.
-    return max(advancing / min(len(sweep.devices), threads), measuring / min(cores(), threads))
+    # A GPU runs one block at a time, however many threads feed it.
+    return (advancing + measuring) / min(len(sweep.devices), threads)
 
 
 def _theory_bytes(plan: Plan) -> int:

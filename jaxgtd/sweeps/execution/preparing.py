@@ -2,9 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -68,7 +68,6 @@ class CheckedSweep:
     options: RunOptions
     devices: list[Any]
     threads: int
-    kernel_faults: dict[int, str | None] = field(default_factory=dict)  # of each group tried so far
 
 
 @on_host()
@@ -196,13 +195,21 @@ def _check_code(
                 )
 
 
-def _guarded(sweep: CheckedSweep, each: SeedRange, notes: list[Note]) -> SeedRange:
+# Tries a range's GPU kernel where it is to run, and returns what is wrong, if anything.
+Trial = Callable[[SeedRange], str | None]
+
+
+def _guarded(
+    sweep: CheckedSweep, each: SeedRange, trial: Trial | None, notes: list[Note]
+) -> SeedRange:
     """Return the range, moved to the xla engine if its GPU kernel fails its trial."""
     if each.engine != "fused" or sweep.devices[0].platform == "cpu":
         return each
-    if each.group not in sweep.kernel_faults:
-        sweep.kernel_faults[each.group] = kernel_fault(sweep.groups[each.group], sweep.devices)
-    if (fault := sweep.kernel_faults[each.group]) is None:
+    if trial is None:
+        fault = kernel_fault(sweep.groups[each.group], each.shape, sweep.devices)
+    else:
+        fault = trial(each)
+    if fault is None:
         return each
     if sweep.options.engine == "fused":
         raise InputError(f'The fused engine cannot serve, since {fault}. Use the engine "auto".')
@@ -211,8 +218,11 @@ def _guarded(sweep: CheckedSweep, each: SeedRange, notes: list[Note]) -> SeedRan
 
 
 @on_host()
-def plan_work(sweep: CheckedSweep, processes: int = 1) -> Work:
-    """Cut the sweep into blocks for this many processes, carrying on from its folder."""
+def plan_work(sweep: CheckedSweep, processes: int = 1, trial: Trial | None = None) -> Work:
+    """Cut the sweep into blocks for this many processes, carrying on from its folder.
+
+    Without a `trial`, GPU kernels are tried on this machine.
+    """
     plan, groups, options, notes = sweep.plan, sweep.groups, sweep.options, list(sweep.notes)
     record, device, recording = options.stored_record(), sweep.devices[0], groups[0].recording
     ranges, done, requested = list[SeedRange](), 0, [options.engine] * len(groups)
@@ -236,7 +246,7 @@ def plan_work(sweep: CheckedSweep, processes: int = 1) -> Work:
             ranges += [
                 new._replace(reason=ranges[new.group].reason) if done else new for new in more
             ]
-        ranges = [_guarded(sweep, each, notes) for each in ranges]
+        ranges = [_guarded(sweep, each, trial, notes) for each in ranges]
         predicted, cautions = predictions.for_result(plan, "squared_error" in recording.metrics)
         bounded, remarks = bounds.for_result(plan, recording.metrics)
         theory = predicted | bounded | answers.mixing_coordinates(plan)

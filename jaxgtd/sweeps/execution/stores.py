@@ -75,6 +75,7 @@ class ResultStore(Protocol):
     """Where pieces come from and go to. Its methods are called from several threads."""
 
     progress: Progress
+    saves_state: bool  # whether it keeps the runs' state beside their metrics
 
     def fetch(self, job: Job) -> Piece | None: ...
 
@@ -82,6 +83,8 @@ class ResultStore(Protocol):
 
 
 class InMemory:
+    saves_state = False
+
     def __init__(
         self,
         plan: Plan,
@@ -103,6 +106,8 @@ class InMemory:
 
 
 class OnDisk:
+    saves_state = True
+
     def __init__(self, folder: Folder, groups: list[Group], progress: Progress) -> None:
         self._folder, self.progress = folder, progress
         self._has_finals = any(metric.at_the_end for metric in groups[0].recording.metrics.values())

@@ -1,5 +1,6 @@
 """Short runs that vouch for something before a sweep relies on it: a GPU kernel, or stored work."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,33 +8,41 @@ import jax
 import numpy as np
 
 from jaxgtd import engines
-from jaxgtd.engines.program import Carry, Inputs
 from jaxgtd.sweeps.execution.advancing import advance
 from jaxgtd.sweeps.execution.devices import on_host
 from jaxgtd.sweeps.planning.blocks import Job
 from jaxgtd.sweeps.planning.groups import Group, Members
 from jaxgtd.sweeps.storage.pieces import Piece
 
-# A GPU kernel is tried on more than one CUDA block of threads, with the last warp part empty.
+# A GPU kernel is compared on more than one CUDA block of threads, if the runs' state is small.
 _TRIAL_RUNS, _TRIAL_BYTES = 69, 2**27
 _RERUN_STREAMS = 16
 
 
-def trial_block(group: Group) -> tuple[Inputs, Carry]:
-    """Return a few runs at their start, spread over the group's settings and problems."""
+def trial_shape(group: Group) -> tuple[int, int]:
+    """Return how many settings and streams a trial compares."""
     runs = max(1, min(_TRIAL_RUNS, _TRIAL_BYTES // group.bytes_per_run(0)))
-    rows = np.linspace(0, len(group.cells) - 1, min(len(group.cells), 3, runs)).astype(int)
-    streams = np.arange(runs // rows.size)
+    settings = min(len(group.cells), 3, runs)
+    return settings, runs // settings
+
+
+def trial_members(group: Group, shape: tuple[int, int]) -> Members:
+    """Return a block that repeats a few runs, spread over the group's settings and problems."""
+    settings, count = trial_shape(group)
+    rows = np.linspace(0, len(group.cells) - 1, settings).astype(int)
+    streams = np.arange(shape[1]) % count
     seeds = streams % len(group.first.instances) if group.first.varies_by_seed else streams
-    return group.start(Members(rows, streams * len(group.cells[0]) // streams.size, seeds))
+    return Members(np.resize(rows, shape[0]), streams * len(group.cells[0]) // count, seeds)
 
 
-def kernel_fault(group: Group, devices: Sequence[Any]) -> str | None:
+def kernel_fault(group: Group, shape: tuple[int, int], devices: Sequence[Any]) -> str | None:
     """Try a group's fused kernel on each kind of GPU, and return what is wrong, if anything."""
+    first_of_each_kind = {device.device_kind: device for device in reversed(devices)}
     with on_host(), group.precision():
-        inputs, carry = trial_block(group)
-        for device in {device.device_kind: device for device in devices}.values():
-            if fault := engines.kernel_fault(group.program, inputs, carry, device):
+        example, corner = group.example(shape), trial_shape(group)
+        for device in first_of_each_kind.values():
+            start = functools.partial(group.start, trial_members(group, shape), device)
+            if fault := engines.kernel_fault(group.program, example, start, corner, device):
                 return fault
     return None
 

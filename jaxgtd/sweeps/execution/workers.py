@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
-from jaxgtd.sweeps.execution.advancing import segment
+from jaxgtd.sweeps.execution.advancing import advance, segment
 from jaxgtd.sweeps.execution.devices import DevicePool
 from jaxgtd.sweeps.execution.stores import ResultStore
 from jaxgtd.sweeps.planning.blocks import Job
@@ -25,7 +25,10 @@ def run_locally(
 
         group, piece = groups[job.seed_range.group], store.fetch(job)
         while not stop.is_set() and not (piece and piece.covers(job.checkpoints)):
-            piece = segment(group, job, piece, device, report)
+            if store.saves_state:
+                piece = segment(group, job, piece, device, report)
+            else:
+                piece = advance(group, job, piece, device, report, with_state=False)
             store.keep(job, piece)
 
     def serve() -> None:

@@ -9,16 +9,22 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
+from jaxgtd.engines.compiling import compile_or_borrow_host
 from jaxgtd.engines.digests import Opaque, trace_digest
 from jaxgtd.engines.program import Carry, Inputs
+from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.errors import InputError, users_code
 from jaxgtd.experiments.base import Experiment
 from jaxgtd.experiments.program import RunProgram, Setting, Stream
+from jaxgtd.experiments.snapshots import snapshot
 from jaxgtd.kernels import sparse
 from jaxgtd.kernels.draws import threefry, word_threshold
 from jaxgtd.kernels.parameters import holds_foreign_code, split
+from jaxgtd.metrics.base import Measure, Snapshot
 from jaxgtd.problems.arrays import Ints, narrowed
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.planning.plan import Plan
@@ -35,11 +41,15 @@ class Members(NamedTuple):
     seeds: Ints
 
 
-ONE_RUN = Members(*np.zeros((3, 1), np.int64))
+def _first_run(shape: tuple[int, int]) -> Members:
+    """Return a block in which every run is the first."""
+    rows, columns = (np.zeros(size, np.int64) for size in shape)
+    return Members(rows, columns, columns)
 
 
 def _start(program: RunProgram, inputs: Inputs, weights: Any) -> Carry:
     tables, streams, settings = inputs
+    weights = jnp.broadcast_to(weights, (*inputs.shape, weights.shape[2]))
     over_streams = jax.vmap(program.start_own, (None, 0, None, 0))
     return Carry(
         jax.vmap(program.start_shared, (None, 0))(tables, streams),
@@ -62,18 +72,12 @@ def _one_step(
     return carry, before, program.fold(after), vectors
 
 
-class _Jitted(NamedTuple):
-    start: Any
-    one_step: Any
-    vectors: Any
-
-
 @functools.lru_cache(maxsize=64)
-def _jitted(program: RunProgram) -> _Jitted:
-    start, one_step = (functools.partial(function, program) for function in (_start, _one_step))
-    vectors = jax.vmap(jax.vmap(program.vectors, (None, 0, None, 0)), (None, None, 0, 0))
-    starting = jax.jit(start, compiler_options=program.step.start_options)
-    return _Jitted(starting, jax.jit(one_step), jax.jit(vectors))
+def _jitted_step(program: RunProgram) -> Any:
+    return jax.jit(functools.partial(_one_step, program))
+
+
+_starts = Recent(64)
 
 
 class Group:
@@ -85,6 +89,8 @@ class Group:
     def __init__(self, cells: list[list[Cell]], recording: Recording) -> None:
         self.cells, self.recording = cells, recording
         self.first, self.experiment = cells[0][0], cells[0][0].experiment
+        self._functions: dict[Measure, Partial] = {}
+        self._starts_finite: tuple[bool, ...] | None = None
         self._problems: dict[Any, int] = {}  # each with the column of its first use
         for column, cell in enumerate(cells[0]):
             self._problems.setdefault(cell.experiment.task, column)
@@ -205,52 +211,35 @@ class Group:
     def streams(self, members: Members) -> tuple[Ints, Ints]:
         """Return the distinct (column, seed) among the streams' problems, and each stream's."""
         seeds = members.seeds if self.first.varies_by_seed else 0 * members.seeds
-        distinct, which = np.unique(
-            np.column_stack([members.columns, seeds]), axis=0, return_inverse=True
-        )
-        return distinct, which.ravel()
+        count = len(self.first.instances)
+        distinct, which = np.unique(members.columns * count + seeds, return_inverse=True)
+        return np.column_stack(np.divmod(distinct, count)), which
 
     def _weights(self, members: Members) -> np.ndarray:
+        """Return [setting, stream, weight], with one row along an axis where all are the same."""
         distinct, which = self.streams(members)
         starts = [
             [self.experiment_at(row, *pair).initial_weights for pair in distinct]
             for row in members.rows
         ]
-        return np.array(starts, self.experiment.dtype)[:, which]
+        weights = np.array(starts, self.experiment.dtype)
+        if (weights == weights[:1]).all():
+            weights = weights[:1]
+        return weights[:, :1] if (weights == weights[:, :1]).all() else weights[:, which]
 
-    @cached_property
-    def _host_tables(self) -> Any:
-        return jax.device_put(self.tables)
+    def start(self, members: Members, device: jax.Device) -> tuple[Inputs, Carry]:
+        """Return a block's inputs, and its state before its first update, made on `device`."""
+        inputs, weights, program = self.inputs(members), self._weights(members), self.program
+        given = inputs._replace(tables=tables_on(device, inputs.tables)), weights
 
-    def start(self, members: Members) -> tuple[Inputs, Carry]:
-        """Return a block's inputs, and its state before its first update."""
-        inputs, start = self.inputs(members), _jitted(self.program).start
-        carry = start(inputs._replace(tables=self._host_tables), self._weights(members))
-        return inputs, jax.device_get(carry)
+        def compiled() -> Callable[..., Carry]:
+            start, options = functools.partial(_start, program), program.step.start_options
+            return compile_or_borrow_host(device, start, *given, cpu_options=options)
 
-    def vectors(self, inputs: Inputs, states: Any) -> tuple[Any, Any]:
-        """Return a block's estimates, and its second weight vectors."""
-        if (parts := self._vector_parts) is not None:
-            leaves = jax.tree.leaves(states)
-            return jax.tree.map(leaves.__getitem__, parts)
-        return jax.device_get(_jitted(self.program).vectors(self._host_tables, *inputs[1:], states))
-
-    @cached_property
-    def _vector_parts(self) -> Any:
-        """Which leaves of the state the vectors are, if they are just that: it spares compiling."""
-        inputs, state = self.inputs(ONE_RUN), self.one_run.own.learner
-        traced = _jitted(self.program).vectors.trace(*inputs, state)
-        jaxpr = traced.lojax.jaxpr
-        leaves = jaxpr.invars[len(jaxpr.invars) - len(jax.tree.leaves(state)) :]
-        found = [
-            next((at for at, leaf in enumerate(leaves) if leaf is var), None)
-            for var in jaxpr.outvars
-        ]
-        return None if None in found else jax.tree.unflatten(traced.out_tree, found)
+        return inputs, _starts.get((device, signature(given), program), compiled)(*given)
 
     def example(self, shape: tuple[int, int]) -> tuple[Inputs, Carry]:
         """Return a block of this shape whose state is all zeros, and takes no memory."""
-        rows, columns = (np.zeros(size, np.int64) for size in shape)
 
         def zeros(*sizes: int) -> Callable[[Any], np.ndarray]:
             return lambda leaf: np.broadcast_to(
@@ -259,12 +248,14 @@ class Group:
 
         shared, own = self.one_run
         carry = Carry(jax.tree.map(zeros(shape[1]), shared), jax.tree.map(zeros(*shape), own))
-        return self.inputs(Members(rows, columns, columns)), carry
+        return self.inputs(_first_run(shape)), carry
 
     def _traced(self, program: RunProgram) -> Any:
         with users_code(f"a step of {self.experiment.algorithm.name}", self.is_foreign):
             weights = jax.ShapeDtypeStruct((1, 1, self.experiment.features), self.experiment.dtype)
-            return _jitted(program).one_step.trace(self.inputs(ONE_RUN), weights, np.int32(0))
+            return _jitted_step(program).trace(
+                self.inputs(_first_run((1, 1))), weights, np.int32(0)
+            )
 
     @cached_property
     def traced_step(self) -> Any:
@@ -310,11 +301,19 @@ class Group:
                 if lost.any() and not np.all(given == experiment.traits.radius):
                     yield f'a setting of {name} is past float32\'s range. Set dtype = "float64".'
 
-    @cached_property
-    def starts_finite(self) -> list[bool]:
-        """For each leaf of the learner's state. A running minimum, say, may start at infinity."""
-        state = self.start(ONE_RUN)[1].own.learner
-        return [bool(np.isfinite(leaf).all()) for leaf in jax.tree.leaves(state)]
+    def starts_finite(self, shape: tuple[int, int], device: jax.Device) -> tuple[bool, ...]:
+        """Say which leaves of the learner's state do. A running minimum may start at infinity.
+
+        The first run decides. It is started in a block of `shape`, which is compiled anyway.
+        """
+        if not self.is_foreign:
+            return (True,) * len(jax.tree.leaves(self.one_run.own.learner))
+        if self._starts_finite is None:
+            leaves = jax.tree.leaves(self.start(_first_run(shape), device)[1].own.learner)
+            if device.platform == "cpu":  # NumPy takes a slice without compiling
+                leaves = jax.device_get(leaves)
+            self._starts_finite = tuple(np.isfinite(np.asarray(x[0, 0])).all() for x in leaves)
+        return self._starts_finite
 
     def measures(self, name: str, seeds: int | None = None) -> list[Any]:
         """Return the distinct ways in which the runs measure a metric, or the first `seeds` do."""
@@ -324,19 +323,18 @@ class Group:
         )
         return list(dict.fromkeys(known[each] for each in experiments if each in known))
 
-    def traced_metric(self, measure: Any) -> Any:
-        """Return a user's metric, traced on one run's state in float64."""
-
-        def one(leaf: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(
-                leaf.shape[2:], float if leaf.dtype.kind == "f" else leaf.dtype
-            )
-
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        """The shapes of what a metric is given."""
+        _, _, run, vectors = self.traced_step.out_info
         with jax.enable_x64(True):
-            state = jax.eval_shape(
-                self.program.step.shown_state, jax.tree.map(one, self.one_run.own.learner)
-            )
-            return measure.traced(state)
+            return jax.eval_shape(functools.partial(snapshot, self.program.step), run, vectors)
+
+    def function(self, measure: Measure) -> Partial:
+        """Return a metric as a function of a run's `Snapshot`."""
+        if measure not in self._functions:
+            self._functions[measure] = measure.function(self.snapshot)
+        return self._functions[measure]
 
     @cached_property
     def metric_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -349,7 +347,7 @@ class Group:
             if metric.needs != "state":
                 shapes[name] = tuple(sizes[dim] for dim in metric.dims)
             else:
-                found = [self.traced_metric(each).out_info.shape for each in self.measures(name)]
+                found = [each.traced(self.snapshot).out_info.shape for each in self.measures(name)]
                 shapes[name] = tuple(map(max, zip(*found, strict=True)))
         return shapes
 

@@ -20,7 +20,6 @@ from jaxgtd import problems
 from jaxgtd.engines.digests import Opaque, digest, trace_digest
 from jaxgtd.experiments.base import Task
 from jaxgtd.kernels.parameters import changed_fields, split
-from jaxgtd.metrics.base import Runs
 from jaxgtd.problems import Environment, FiniteProblem
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.config.problem_section import with_files_read
@@ -158,7 +157,7 @@ def code_digest(group: Group, seeds: range) -> str | None:
             traces = [trace_digest(group.traced_step.lojax.jaxpr)]
             for name, metric in sorted(group.recording.metrics.items()):
                 if metric.needs == "state":
-                    traced = map(group.traced_metric, group.measures(name, seeds=1))
+                    traced = [each.traced(group.snapshot) for each in group.measures(name, seeds=1)]
                     traces += [trace_digest(each.lojax.jaxpr, coarse=True) for each in traced]
     except Opaque:
         return None
@@ -167,14 +166,11 @@ def code_digest(group: Group, seeds: range) -> str | None:
 
 def probe_errors(group: Group) -> list[float]:
     """Return each built-in error at one arbitrary point. They change if an exact answer does."""
-    point = np.cos(np.arange(2.0 * group.experiment.features) ** 2).reshape(2, 1, -1)
-    runs, found = Runs(point[0], point[1], None, None, None), []
+    point, found = np.cos(np.arange(2.0 * group.experiment.features) ** 2).reshape(2, -1), []
     for name, metric in sorted(group.recording.metrics.items()):
         if metric.is_error:
-            found += [
-                float(np.nan_to_num(each(runs)[0], nan=-1))
-                for each in group.measures(name, seeds=1)
-            ]
+            errors = [each.by_theory(*point) for each in group.measures(name, seeds=1)]
+            found += np.nan_to_num(errors, nan=-1).tolist()
     return found
 
 

@@ -142,7 +142,7 @@ class Wide(Target):
 def test_code_for_other_processors_of_this_family_runs_right(kind):
     target = Wide(*host()) if kind == "sixteen lanes" else Target(host().triple, "", "")
     inputs, carry = walk_block(2, 21)
-    block = CpuEngine(_lowered(inputs, carry), inputs, target).load(inputs, carry)
+    block = CpuEngine(_lowered(inputs, carry), inputs, carry, target).load(inputs, carry)
     block.advance(0, 300)
     expected, _ = walk_by_hand(inputs, 1, 20, 300)
     np.testing.assert_allclose(block.carry().own[0][0][1, 20], expected, atol=2e-5)

@@ -1,7 +1,7 @@
 """Lays a block's arrays out in lanes, and calls the compiled loop on them."""
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from jaxgtd.engines.fused.buffers import Words, in_lanes, joined, part, zeros
 from jaxgtd.engines.fused.cpu.loops import BUFFERS, Layout, module
-from jaxgtd.engines.fused.graph import SETTING, STREAM
+from jaxgtd.engines.fused.graph import BOOL, SETTING, STREAM
 from jaxgtd.engines.fused.llvm import Compiled, Target, host
 from jaxgtd.engines.fused.stages import Stages
 from jaxgtd.engines.fused.views import Memory
-from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs, PyTree
+from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs
 from jaxgtd.engines.reuse import table_copies
 
 # A loop over this many vectors hides their latency, and keeps their state in the first cache.
@@ -58,8 +58,10 @@ def _dealt(count: int, tiles: int, width: int, lanes: int) -> NDArray[np.intp]:
 class CpuEngine:
     """A program compiled for one block shape."""
 
-    def __init__(self, stages: Stages, inputs: Inputs, target: Target | None = None) -> None:
-        target = target or host()
+    def __init__(
+        self, stages: Stages, inputs: Inputs, carry: Carry, target: Target | None = None
+    ) -> None:
+        target, self._structure = target or host(), jax.tree.structure(carry)
         self.stages, self.layout = stages, _layout(*inputs.shape, target.lanes, stages)
         text, self._scratch = module(stages, self.layout, target.architecture)
         self._compiled = Compiled(text, target)
@@ -72,7 +74,7 @@ class CpuEngine:
         stream = _dealt(layout.streams, layout.stream_tiles, layout.stream_width, layout.lanes)
         setting = _dealt(layout.settings, layout.setting_tiles, layout.setting_width, layout.lanes)
         row = np.minimum(np.arange(layout.setting_row), layout.settings - 1)
-        memories = self.stages.memories
+        memories, carry = self.stages.memories, jax.device_get(carry)
         buffers = {
             "tables": table_copies("fused").get(tables, lambda: joined(memories["tables"], tables)),
             "constants": self._constants,
@@ -83,26 +85,13 @@ class CpuEngine:
             "own": in_lanes(memories["own"], carry.own, setting[None], stream[:, None]),
             **{space: zeros(words) for space, words in self._scratch.items()},
         }
-        return CpuBlock(self, buffers, jax.tree.structure(carry))
+        return CpuBlock(self, buffers)
 
-
-class CpuBlock:
-    """Runs in flight, a run in each lane."""
-
-    granule = 1
-
-    def __init__(self, engine: CpuEngine, buffers: dict[str, Words], structure: Any) -> None:
-        self._engine, self._buffers = engine, buffers
-        self._structures = dict(zip(Carry._fields, structure.children(), strict=True))
-        self._pointers = [buffers[space].ctypes.data for space in BUFFERS]
-
-    def advance(self, start: int, stop: int) -> None:
-        if start < stop:
-            self._engine.advance(*self._pointers, int(start), int(stop))
-
-    def _taken(self, space: str, axes: Sequence[int], runs: Sequence[int]) -> PyTree:
+    def _leaves(
+        self, space: str, buffer: Any, axes: Sequence[int], runs: Sequence[int]
+    ) -> list[Any]:
         """Return a space's leaves. `axes` puts each axis of lanes just after its axis of tiles."""
-        layout = self._engine.layout
+        layout = self.layout
         padded = [
             layout.setting_tiles * layout.setting_width,
             layout.stream_tiles * layout.stream_width,
@@ -111,19 +100,34 @@ class CpuBlock:
         if space == "shared":  # lanes that hold settings all have the same copy
             lanes, padded = layout.stream_width, padded[1:]
 
-        def leaf(memory: Memory) -> NDArray[Any]:
-            array = part(self._buffers[space], memory)[..., :lanes].transpose(axes)
-            array = array.astype(memory.kind, order="C")
-            return array.reshape(*padded, *memory.shape)[tuple(map(slice, runs))]
+        def leaf(memory: Memory) -> Any:
+            array = part(buffer, memory)[..., :lanes].transpose(axes)
+            array = array.reshape(*padded, *memory.shape)[tuple(map(slice, runs))]
+            return array != 0 if memory.kind == BOOL else array
 
-        return self._structures[space].unflatten(map(leaf, self._engine.stages.memories[space]))
+        return list(map(leaf, self.stages.memories[space]))
+
+    def unpacked(self, buffers: Carry) -> Carry:
+        settings, streams = self.layout.settings, self.layout.streams
+        axes = (1, 0, 3, 2) if self.layout.in_lanes == STREAM else (1, 3, 0, 2)
+        shared = self._leaves("shared", buffers.shared, (0, 2, 1), [streams])
+        own = self._leaves("own", buffers.own, axes, [settings, streams])
+        return jax.tree.unflatten(self._structure, shared + own)
+
+
+class CpuBlock:
+    """Runs in flight, a run in each lane."""
+
+    granule = 1
+
+    def __init__(self, engine: CpuEngine, buffers: dict[str, Words]) -> None:
+        self._engine, self._buffers = engine, buffers
+        self._pointers = [buffers[space].ctypes.data for space in BUFFERS]
+        self.buffers = Carry(buffers["shared"], buffers["own"])
+
+    def advance(self, start: int, stop: int) -> None:
+        if start < stop:
+            self._engine.advance(*self._pointers, int(start), int(stop))
 
     def carry(self) -> Carry:
-        shared = self._taken("shared", (0, 2, 1), [self._engine.layout.streams])
-        return Carry(shared, self.snapshot()())
-
-    def snapshot(self) -> Callable[[], PyTree]:
-        layout = self._engine.layout
-        axes = (1, 0, 3, 2) if layout.in_lanes == STREAM else (1, 3, 0, 2)
-        own = self._taken("own", axes, [layout.settings, layout.streams])
-        return lambda: own
+        return jax.tree.map(np.ndarray.copy, self._engine.unpacked(self.buffers))

@@ -1,21 +1,17 @@
-"""Lays a block's arrays out by warp, keeps them on the device, and launches the kernels on them."""
+"""Keeps a block's buffers on the device, and launches the kernels on them."""
 
-import functools
-import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from numpy.typing import NDArray
 
-from jaxgtd.engines.fused.buffers import Words, in_lanes, joined, part
-from jaxgtd.engines.fused.gpu import launch
-from jaxgtd.engines.fused.gpu.kernels import PARAMETERS, WARP, module
+from jaxgtd.engines.fused.buffers import joined
+from jaxgtd.engines.fused.gpu import launch, layout
+from jaxgtd.engines.fused.gpu.kernels import PARAMETERS, module
 from jaxgtd.engines.fused.graph import WORD
 from jaxgtd.engines.fused.stages import Stages
-from jaxgtd.engines.fused.views import Memory
 from jaxgtd.engines.program import Carry, Inputs, PyTree
 from jaxgtd.engines.reuse import Recent, table_copies
 
@@ -27,65 +23,72 @@ Buffers = dict[str, Array]
 _kernels = Recent(16)
 
 
-def kernels_of(stages: Stages) -> launch.Kernels:
-    return _kernels.get(stages, lambda: launch.Kernels(module(stages)))
-
-
-def _flat(buffer: Words) -> Words:
-    """Return a buffer as XLA is given it. An empty one would have no address."""
-    return buffer.ravel() if buffer.size else np.zeros(1, WORD)
+def kernels_of(stages: Stages) -> dict[str, launch.Kernel]:
+    return _kernels.get(
+        stages, lambda: {name: launch.Kernel(name, module(stages, name)) for name in PARAMETERS}
+    )
 
 
 class GpuEngine:
     """A program compiled for one block shape and device."""
 
-    def __init__(self, stages: Stages, inputs: Inputs, device: jax.Device) -> None:
+    def __init__(self, stages: Stages, inputs: Inputs, carry: Carry, device: jax.Device) -> None:
         self.stages, self.device, self._kernels = stages, device, kernels_of(stages)
-        self.settings, self.streams = inputs.shape
-        self.runs = self.settings * self.streams
+        self._shape, self._structure = inputs.shape, jax.tree.structure(carry)
+        self.settings, streams = inputs.shape
+        self.runs = self.settings * streams
         self._row_words = self.settings * max(stages.words("scheduled"), 1)
         self.launch_steps = max(1, min(_LAUNCH_STEPS, _SCHEDULE_WORDS // self._row_words))
-        self.advance = jax.jit(self._advance, donate_argnums=(2, 3))
+        self.advance = jax.jit(self._advance, donate_argnums=2)
+        self.packed, self.copied = jax.jit(self._packed), jax.jit(self.unpacked)
 
-    def _advance(self, span: Array, fixed: Buffers, shared: Array, own: Array) -> Any:
-        buffers = {**fixed, "span": span, "old_shared": shared, "old_own": own}
-        [buffers["scheduled"]] = self._kernels.launch(
-            "schedule",
+    def _advance(self, span: Array, fixed: Buffers, state: Carry) -> Carry:
+        buffers = {**fixed, "span": span, "old_shared": state.shared, "old_own": state.own}
+        [buffers["scheduled"]] = self._kernels["schedule"].launch(
             self.launch_steps * self.settings,
             [buffers[name] for name in PARAMETERS["schedule"][0]],
             [jax.ShapeDtypeStruct((self.launch_steps * self._row_words,), WORD)],
             in_place={},
         )
         names = PARAMETERS["advance"][0]
-        return self._kernels.launch(
-            "advance",
+        shared, own = self._kernels["advance"].launch(
             self.runs,
             [buffers[name] for name in names],
-            [jax.ShapeDtypeStruct(state.shape, WORD) for state in (shared, own)],
+            [jax.ShapeDtypeStruct(buffer.shape, WORD) for buffer in state],
             in_place={names.index("old_shared"): 0, names.index("old_own"): 1},
         )
+        return Carry(shared, own)
 
-    def laid_out(self, inputs: Inputs, carry: Carry) -> dict[str, Words]:
-        """Return a block's buffers on the host, but for the tables."""
-        memories, warps = self.stages.memories, -(-self.runs // WARP)
-        runs = np.minimum(np.arange(warps * WARP), self.runs - 1).reshape(warps, WARP)
-        stream, setting = np.divmod(runs, self.settings)
-        buffers = {
-            "constants": joined(memories["constants"], [m.values for m in memories["constants"]]),
-            "streams": in_lanes(memories["streams"], inputs.streams, stream),
-            "settings": in_lanes(memories["settings"], inputs.settings, setting),
-            "shared": in_lanes(memories["shared"], carry.shared, stream),
-            "own": in_lanes(memories["own"], carry.own, setting, stream),
+    def _packed(self, streams: PyTree, settings: PyTree, carry: Carry) -> Buffers:
+        leaves = {
+            "streams": jax.tree.leaves(streams),
+            "settings": [leaf[:, None] for leaf in jax.tree.leaves(settings)],
+            "shared": jax.tree.leaves(carry.shared),
+            "own": jax.tree.leaves(carry.own),
         }
-        return {space: _flat(buffer) for space, buffer in buffers.items()}
+        memories = self.stages.memories
+        return {name: layout.packed(memories[name], leaves[name], self._shape) for name in leaves}
+
+    def unpacked(self, buffers: Carry) -> Carry:
+        shared = layout.unpacked(self.stages.memories["shared"], buffers.shared, self._shape)
+        own = layout.unpacked(self.stages.memories["own"], buffers.own, self._shape)
+        return jax.tree.unflatten(self._structure, [leaf[0] for leaf in shared] + own)
+
+    def _common(self, space: str, leaves: Sequence[Any]) -> Array:
+        """Return the buffer of arrays that all runs read. An empty one would have no address."""
+        words = joined(self.stages.memories[space], leaves).ravel()
+        return jax.device_put(words if words.size else np.zeros(1, WORD), self.device)
 
     def load(self, inputs: Inputs, carry: Carry) -> "GpuBlock":
-        buffers = jax.device_put(self.laid_out(inputs, carry), self.device, may_alias=False)
-        tables, memories = jax.tree.leaves(inputs.tables), self.stages.memories["tables"]
-        buffers["tables"] = table_copies(("fused", self.device)).get(
-            tables, lambda: jax.device_put(_flat(joined(memories, tables)), self.device)
+        fixed = self.packed(*jax.device_put((inputs.streams, inputs.settings, carry), self.device))
+        state = Carry(fixed.pop("shared"), fixed.pop("own"))
+        tables = jax.tree.leaves(inputs.tables)
+        fixed["tables"] = table_copies(("fused", self.device)).get(
+            tables, lambda: self._common("tables", tables)
         )
-        return GpuBlock(self, buffers, jax.tree.structure(carry))
+        constants = [memory.values for memory in self.stages.memories["constants"]]
+        fixed["constants"] = self._common("constants", constants)
+        return GpuBlock(self, fixed, state)
 
 
 class GpuBlock:
@@ -93,39 +96,16 @@ class GpuBlock:
 
     granule = 1
 
-    def __init__(self, engine: GpuEngine, buffers: Buffers, structure: Any) -> None:
-        self._engine = engine
-        self._shared, self._own = buffers.pop("shared"), buffers.pop("own")
-        self._fixed = buffers
-        self._structures = dict(zip(Carry._fields, structure.children(), strict=True))
+    def __init__(self, engine: GpuEngine, fixed: Buffers, state: Carry) -> None:
+        self._engine, self._fixed, self.buffers = engine, fixed, state
 
     def advance(self, start: int, stop: int) -> None:
         engine = self._engine
         # The launches queue up on the device, so it does not wait for Python between them.
         for first in range(start, stop, engine.launch_steps):
             span = first, min(first + engine.launch_steps, stop), engine.settings, engine.runs
-            self._shared, self._own = engine.advance(
-                np.array(span, WORD), self._fixed, self._shared, self._own
-            )
-        self._own.block_until_ready()
-
-    def _leaves(self, space: str, words: Words, settings: int) -> PyTree:
-        """Return a space's leaves for the first `settings`, each [setting, stream, ...]."""
-        engine = self._engine
-        shape = -(-engine.runs // WARP), engine.stages.words(space), WARP
-        buffer = words[: math.prod(shape)].reshape(shape)
-        warps, lanes = np.divmod(np.arange(engine.runs).reshape(-1, engine.settings).T, WARP)
-
-        def leaf(memory: Memory) -> NDArray[Any]:
-            rows = part(buffer, memory)[warps[:settings], :, lanes[:settings]]
-            return rows.reshape(*rows.shape[:2], *memory.shape).astype(memory.kind, order="C")
-
-        return self._structures[space].unflatten(map(leaf, engine.stages.memories[space]))
+            self.buffers = engine.advance(np.array(span, WORD), self._fixed, self.buffers)
+        self.buffers.own.block_until_ready()
 
     def carry(self) -> Carry:
-        shared = self._leaves("shared", np.asarray(self._shared), settings=1)
-        return Carry(jax.tree.map(lambda leaf: leaf[0], shared), self.snapshot()())
-
-    def snapshot(self) -> Callable[[], PyTree]:
-        # Only the transfer holds the device up. Sorting the words into leaves can wait.
-        return functools.partial(self._leaves, "own", np.array(self._own), self._engine.settings)
+        return self._engine.copied(self.buffers)

@@ -1,4 +1,4 @@
-"""The two kernels of a program, as one LLVM module.
+"""The two kernels of a program, in LLVM's IR.
 
 `schedule` has a thread for each step and setting, and tabulates the step sizes. They cost as much
 as a small update, and all of a setting's runs share them.
@@ -15,7 +15,7 @@ Run r has setting r mod settings, so neighbours share a trajectory and read the 
 run has its own copy of everything but the tables, so threads never wait for each other. A buffer is
 [warp, word, lane], which makes each access by a warp one contiguous line.
 
-The block's shape comes at run time, so the kernel that the guard tries is the kernel that runs.
+Each kernel is a module of its own, because the driver compiles the whole module of each call.
 """
 
 from collections import defaultdict
@@ -173,7 +173,7 @@ def _heading(name: str) -> str:
     return f"ptx_kernel void @{name}({', '.join(pointers)})"
 
 
-def module(stages: Stages) -> str:
-    """Return the IR of both kernels. They need start < stop."""
-    kernels = {"schedule": _schedule(stages), "advance": _advance(stages)}
-    return linked({_heading(name): code for name, code in kernels.items()}, _ATTRIBUTES)
+def module(stages: Stages, name: str) -> str:
+    """Return the IR of one kernel. It needs start < stop."""
+    code = _schedule(stages) if name == "schedule" else _advance(stages)
+    return linked({_heading(name): code}, _ATTRIBUTES)

@@ -21,21 +21,20 @@ def _quoted(text: str) -> str:
     return f'"{text}"'
 
 
-class Kernels:
-    """The kernels in one module of LLVM IR."""
+class Kernel:
+    """The kernel of this name, in a module of LLVM IR."""
 
-    def __init__(self, module: str) -> None:
-        self.ptx = to_ptx(module)
+    def __init__(self, name: str, module: str) -> None:
+        self.name, self.ptx = name, to_ptx(module)
 
     def launch(
         self,
-        name: str,
         threads: int,
         operands: Sequence[Array],
         results: Sequence[jax.ShapeDtypeStruct],
         in_place: Mapping[int, int],
     ) -> Sequence[Array]:
-        """Run a kernel on at least `threads` threads, within `jax.jit`.
+        """Run the kernel on at least `threads` threads, within `jax.jit`.
 
         The kernel gets a pointer to each operand and then to each result. `in_place` maps an
         operand's index to the result that is the same buffer.
@@ -44,7 +43,7 @@ class Kernels:
         # kernel_arguments.cc puts the results at `output_indices`, and passes a shared buffer
         # twice.
         config = {
-            "name": _quoted(name),
+            "name": _quoted(self.name),
             "kernel_type": _quoted("ptx"),
             "kernel_data": _quoted(self.ptx),
             "grid_x": -(-threads // THREADS),

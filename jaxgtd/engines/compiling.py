@@ -1,0 +1,53 @@
+"""Compiling a JAX function for one device, with the options that suit a block of runs."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxgtd.engines.program import PyTree
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "cpu": {
+        # XLA would hand each small sum to the YNNPACK library, whose calls cost more than the sums.
+        "xla_cpu_experimental_ynn_fusion_type": "",
+        # Each core already has a block of its own, so splitting a kernel among them adds waiting.
+        "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
+    },
+    # Otherwise kernels are chosen by timing them, and scatters add in any order: see XLA's
+    # determinism.md.
+    "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
+}
+
+
+def compile_for(
+    device: jax.Device,
+    function: Callable[..., PyTree],
+    *example: PyTree,
+    donated: tuple[int, ...] = (),
+    cpu_options: Mapping[str, Any] | None = None,
+) -> Callable[..., PyTree]:
+    """Return `function`, compiled for arguments with the shapes and types of `example`."""
+    here = jax.sharding.make_single_device_sharding(device)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), example)
+    options = _OPTIONS.get(device.platform, {})
+    if device.platform == "cpu":
+        options = {**options, **(cpu_options or {})}
+    # A GPU's default precision in a matrix product is lower than float32's.
+    with jax.default_matmul_precision("highest"):
+        jitted = jax.jit(function, donate_argnums=donated, out_shardings=here)
+        return jitted.lower(*shapes).compile(options)
+
+
+def compile_or_borrow_host(
+    device: jax.Device, function: Callable[..., PyTree], *example: PyTree, **options: Any
+) -> Callable[..., PyTree]:
+    """Compile a user's code for `device`, or for the CPU if JAX can run it only there."""
+    try:
+        return compile_for(device, function, *example, **options)
+    except NotImplementedError:  # as for `jax.scipy.linalg.schur` on a GPU
+        if device.platform == "cpu":
+            raise
+    host = jax.local_devices(backend="cpu")[0]
+    compiled = compile_for(host, function, *example, **options)
+    return lambda *args: jax.device_put(compiled(*jax.device_put(args, host)), device)

@@ -1,0 +1,178 @@
+"""A block's metrics, as one compiled program that runs on the device that holds the block.
+
+It unpacks the engine's buffers, finishes the averages, tests for divergence and measures every run.
+Only the metrics' values leave the device.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxgtd.engines.compiling import compile_or_borrow_host
+from jaxgtd.engines.program import Engine, Inputs, PyTree
+from jaxgtd.engines.reuse import Recent, signature, tables_on
+from jaxgtd.experiments.program import Run, RunProgram
+from jaxgtd.experiments.snapshots import running_sums, snapshot
+from jaxgtd.metrics.errors import NEAREST
+from jaxgtd.sweeps.execution.answers import Answers, Functions, answers_of, for_each_run
+from jaxgtd.sweeps.planning.groups import Group, Members
+
+Values = dict[str, Array]  # each metric as [setting, stream, ...]
+Sums = list[Array]
+
+# Runs are measured in batches whose largest array has about this many numbers.
+_BATCH_NUMBERS = {"cpu": 2**21, "gpu": 2**26}
+_BATCH_COPIES = 6
+# XLA would sum a long row in two passes, and write the terms out in between.
+_CPU_OPTIONS = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner,tree_reduction_rewriter"}
+
+_compiled = Recent(64)
+
+
+def measuring_bytes(runs: int, features: int) -> int:
+    """Return the memory that measuring a block takes on a CPU, beside copies of the block."""
+    return _BATCH_COPIES * 8 * min(runs * features, max(_BATCH_NUMBERS["cpu"], features))
+
+
+class _Output(NamedTuple):
+    """How one metric is recorded."""
+
+    name: str
+    shape: tuple[int, ...]
+    when_diverged: float | None  # None stands for NaN, which would not equal itself in a cache
+    is_error: bool
+
+    def recorded(self, value: Array, diverged: Array) -> Array:
+        value = value.astype(float)
+        # An error that overflows on the way can come out as NaN.
+        lost = diverged | jnp.isnan(value) if self.is_error else diverged
+        value = jnp.where(lost, self.when_diverged or jnp.nan, value)
+        padding = [(0, most - size, 0) for most, size in zip(self.shape, value.shape, strict=True)]
+        return lax.pad(value, jnp.nan, padding)
+
+
+def _outputs(group: Group, last: bool) -> tuple[_Output, ...]:
+    outputs = []
+    for name, metric in group.recording.metrics.items():
+        if last or not metric.at_the_end:
+            worst = -jnp.inf if metric.higher_is_better else jnp.inf
+            shape, when_diverged = group.metric_shapes[name], None if metric is NEAREST else worst
+            outputs.append(_Output(name, shape, when_diverged, metric.is_error))
+    return tuple(outputs)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """The functions that are compiled. Equal readers trace alike."""
+
+    engine: Engine
+    program: RunProgram
+    is_float64: bool  # the precision of the step
+    watched: tuple[bool, ...]  # the leaves of the learner's state that must stay finite
+    batch_numbers: int
+
+    def _runs(self, buffers: PyTree, inputs: Inputs) -> tuple[Run, PyTree]:
+        """Return the block's runs and their vectors, each [setting, stream, ...]."""
+        runs = self.engine.unpacked(buffers).own
+        vectors = jax.vmap(jax.vmap(self.program.vectors, (None, 0, None, 0)), (None, None, 0, 0))
+        with jax.enable_x64(self.is_float64):
+            return runs, vectors(*inputs, runs.learner)
+
+    def sums(self, buffers: PyTree, inputs: Inputs) -> Sums:
+        return jax.vmap(jax.vmap(running_sums))(*self._runs(buffers, inputs))
+
+    def _one_run(
+        self, outputs: tuple[_Output, ...], functions: Functions, given: PyTree
+    ) -> tuple[Values, Array]:
+        run, vectors, skipped, diverged = given
+        seen = snapshot(self.program.step, run, vectors, skipped)
+        leaves = zip(jax.tree.leaves(run.learner), self.watched, strict=True)
+        state = [leaf for leaf, watched in leaves if watched]
+        for leaf in jax.tree.leaves((seen.weights, seen.auxiliary, state)):
+            diverged |= ~jnp.isfinite(leaf).all()
+        values = {each.name: jnp.full(each.shape, jnp.nan) for each in outputs}
+        for each in outputs:
+            if each.name in functions:
+                values[each.name] = each.recorded(functions[each.name](seen), diverged)
+        return values, diverged
+
+    def read(
+        self,
+        outputs: tuple[_Output, ...],
+        buffers: PyTree,
+        inputs: Inputs,
+        answers: Answers,
+        step: Array,
+        diverged_at: Array,
+        skipped: Sums | None,
+    ) -> tuple[Values, Array]:
+        given = *self._runs(buffers, inputs), skipped, diverged_at >= 0
+        rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), given)
+        one_run = functools.partial(self._one_run, outputs)
+        found = for_each_run(one_run, answers, rows, self.batch_numbers)
+        values, diverged = jax.tree.map(lambda x: x.reshape(*inputs.shape, *x.shape[1:]), found)
+        return values, jnp.where(diverged & (diverged_at < 0), step, diverged_at)
+
+
+class Measurer:
+    """Measures one block. Its methods take the block's buffers, and return arrays on its device."""
+
+    def __init__(
+        self, group: Group, members: Members, inputs: Inputs, engine: Engine, device: jax.Device
+    ) -> None:
+        self._group, self._device = group, device
+        self._reader = _Reader(
+            engine,
+            group.program,
+            group.experiment.dtype == "float64",
+            group.starts_finite(inputs.shape, device),
+            _BATCH_NUMBERS["cpu" if device.platform == "cpu" else "gpu"],
+        )
+        self._programs: dict[str, Callable[..., PyTree]] = {}
+        answers, tables = answers_of(group, members), tables_on(device, inputs.tables)
+        with jax.enable_x64(True):
+            given = Inputs(tables, inputs.streams, inputs.settings), answers
+            self._inputs, self._answers = jax.device_put(given, device)
+
+    def _call(self, name: str, arguments: tuple[PyTree, ...]) -> PyTree:
+        with jax.enable_x64(True):
+            if name not in self._programs:
+                self._programs[name] = self._compile(name, arguments)
+            found = self._programs[name](*arguments)
+        # A GPU does its work in order. On a CPU the next steps could overwrite the buffers first.
+        return jax.block_until_ready(found) if self._device.platform == "cpu" else found
+
+    def _compile(self, name: str, arguments: tuple[PyTree, ...]) -> Callable[..., PyTree]:
+        reader, device = self._reader, self._device
+        outputs = None if name == "sums" else _outputs(self._group, last=name == "last")
+        function = reader.sums if outputs is None else functools.partial(reader.read, outputs)
+        return _compiled.get(
+            (reader, outputs, signature(arguments)),
+            lambda: compile_or_borrow_host(device, function, *arguments, cpu_options=_CPU_OPTIONS),
+        )
+
+    def sums(self, buffers: PyTree) -> Sums:
+        """Return the running sums, which a later tail average leaves out."""
+        return self._call("sums", (buffers, self._inputs))
+
+    def read(
+        self, buffers: PyTree, step: int, diverged_at: ArrayLike, skipped: Sums | None, last: bool
+    ) -> tuple[Values, Array]:
+        """Return the metrics, and `diverged_at` brought up to this step.
+
+        Args:
+            buffers: The block's.
+            step: The checkpoint.
+            diverged_at: [setting, stream] int32s: when each run was seen to diverge, or −1.
+            skipped: The sums of the part of the run that a tail average leaves out.
+            last: Whether to add the metrics that are measured only at the end.
+        """
+        arguments = buffers, self._inputs, self._answers, np.int32(step), diverged_at, skipped
+        return self._call("last" if last else "read", arguments)
