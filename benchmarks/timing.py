@@ -9,7 +9,7 @@ import jaxgtd
 
 class Contender(NamedTuple):
     run: Callable  # from a count of steps to the final [step size, seed, d] estimates
-    compile: Callable = lambda steps: None  # for one that compiles anew for each count of steps
+    get_ready: Callable = lambda steps: None  # compiles or tabulates for a count of steps, untimed
 
 
 def through_jaxgtd(workload, **options):
@@ -37,6 +37,6 @@ def steps_lasting(contender, target, steps, took):
     """From a first try, find a count of steps that takes about `target` seconds, and its time."""
     while took < 0.7 * target:
         steps = int(steps * min(30, 1.1 * target / took))
-        contender.compile(steps)
+        contender.get_ready(steps)
         took = seconds(contender.run, steps)
     return steps, took

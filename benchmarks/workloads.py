@@ -13,6 +13,7 @@ from jaxgtd.samplers import Sampler
 
 STATES, ACTIONS, SUCCESSORS = 100, 4, 5
 DISCOUNT, RADIUS, POWER = 0.9, 10.0, 0.5
+TABLE_ACTIONS, TABLE_SUCCESSORS = 6, 4
 UNITS = 16
 
 
@@ -97,7 +98,7 @@ class Tabular(Workload):
 
     @property
     def garnet_settings(self):
-        sizes = {"states": self.states, "actions": 6, "successors": 4}
+        sizes = {"states": self.states, "actions": TABLE_ACTIONS, "successors": TABLE_SUCCESSORS}
         return {**sizes, "features": "tabular", "discount": DISCOUNT}
 
     @property
@@ -105,8 +106,9 @@ class Tabular(Workload):
         problem = {"name": "garnet", **self.garnet_settings}
         return {"problem": problem, "algorithm": "q_learning", "metrics": ["max_error"]}
 
-    def max_error(self, tables):
-        """Return each [..., S, A] table's distance from Q*, which value iteration finds."""
+    @cached_property
+    def optimal_values(self):
+        """Q*, by value iteration."""
         mdp, best, change = self.mdp, np.zeros(self.mdp.rewards.shape), np.inf
         while change > 1e-9:
             ahead = (mdp.chances * best.max(axis=1)[mdp.successors]).sum(axis=2)
@@ -114,7 +116,13 @@ class Tabular(Workload):
                 np.abs(mdp.rewards + DISCOUNT * ahead - best).max(),
                 mdp.rewards + DISCOUNT * ahead,
             )
-        return np.abs(tables - best.astype(tables.dtype)).max(axis=(-2, -1))[..., None]
+        return best
+
+    def max_error(self, tables):
+        """Return each [..., S, A] table's distance from Q*."""
+        return np.abs(tables - self.optimal_values.astype(tables.dtype)).max(axis=(-2, -1))[
+            ..., None
+        ]
 
 
 class Tiles(Workload):
@@ -187,6 +195,11 @@ class Mdp:
     rewards: np.ndarray  # [S, A]
     ratios: np.ndarray  # [S, A]
     features: np.ndarray  # [S, d], or [S, A, d] for SARSA; None for a table
+
+    @property
+    def edge_chances(self):
+        """[S, A × successor], in proportion to the chances under the behaviour."""
+        return self.chances.reshape(len(self.chances), -1)
 
     @property
     def cumulative(self):

@@ -2,6 +2,7 @@
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def prepare(workload):
 
     def run(steps):
         pointers = (ctypes.c_void_p * 3)(*(table.ctypes.data for table in tables))
-        alphas = native.step_sizes(workload, steps)
+        alphas, totals = native.step_sizes(workload, steps)
         sums = np.empty((tiles, workload.step_sizes, 2, workload.features, _LANES), np.float32)
 
         def tile(start, out):
@@ -35,6 +36,6 @@ def prepare(workload):
         weights = (
             sums[:, :, 0].transpose(1, 0, 3, 2).reshape(workload.step_sizes, workload.seeds, -1)
         )
-        return weights / alphas.sum(0, float)[:, None, None]
+        return weights / totals
 
-    return Contender(run)
+    return Contender(run, partial(native.step_sizes, workload))

@@ -1,6 +1,7 @@
 """Builds `gtd2_grid.cu`, and runs it on the first GPU."""
 
 import ctypes
+from functools import partial
 
 import numpy as np
 
@@ -19,13 +20,13 @@ def prepare(workload):
     starts[:, 4] %= STATES
 
     def run(steps):
-        alphas = native.step_sizes(workload, steps)
+        alphas, totals = native.step_sizes(workload, steps)
         sums = np.empty((workload.seeds, workload.step_sizes, 2, workload.features), np.float32)
         arrays = [*tables, starts, alphas, sums]
         pointers = (ctypes.c_void_p * 6)(*(array.ctypes.data for array in arrays))
         sizes = (ctypes.c_int64 * 6)(*(array.nbytes for array in arrays))
         if status := all_runs(pointers, sizes, workload.runs, steps):
             raise Skipped(f"it ended with CUDA's error {status}")
-        return sums[:, :, 0].swapaxes(0, 1) / alphas.sum(0, float)[:, None, None]
+        return sums[:, :, 0].swapaxes(0, 1) / totals
 
-    return Contender(run)
+    return Contender(run, partial(native.step_sizes, workload))

@@ -10,7 +10,7 @@ typedef __m256i words;
 #define splat _mm256_set1_ps
 #define fma _mm256_fmadd_ps
 
-// An alias slot is {keep, own edge, other edge, -}, and an edge is {next state, reward, ratio, -}.
+// An alias slot is {chance, that edge, other edge, -}, and an edge is {next state, reward, ratio, -}.
 typedef struct { const float *slots, *edges, *features; } tables;
 typedef struct { floats x[FEATURES], y[FEATURES], x_sum[FEATURES], y_sum[FEATURES]; } learner;
 

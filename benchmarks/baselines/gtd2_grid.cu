@@ -11,7 +11,7 @@
 struct float4 { float x, y, z, w; };
 #endif
 
-// An alias slot is {keep, own edge, other edge, -}, and an edge is {next state, reward, ratio, -}.
+// An alias slot is {chance, that edge, other edge, -}, and an edge is {next state, reward, ratio, -}.
 struct Arrays {
     const float4 *slots, *edges, *features;
     const uint32_t *starts;  // [seed, 5]: the generator's words, then the first state
