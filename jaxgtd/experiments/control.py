@@ -19,7 +19,7 @@ from jaxgtd.experiments.program import Context, Step, Stream
 from jaxgtd.kernels.parameters import holds_foreign_code, split
 from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem
-from jaxgtd.samplers.acting import Agent, act, acting_words, start_acting
+from jaxgtd.samplers.acting import FIRST_GREEDY, Agent, act, acting_words, start_acting
 from jaxgtd.samplers.base import Dynamics
 from jaxgtd.theory.chains import Chain
 from jaxgtd.theory.control import ControlTheory, is_searchable
@@ -113,7 +113,9 @@ class Control(LinearValues):
             dataclasses.replace(self.sampling, hold=0.0),
             traits.has_auxiliary,
             traits.folds_sums,
-            traits.bootstrap,
+            FIRST_GREEDY
+            if source.sparse and traits.published_as == "q_learning"
+            else traits.bootstrap,
             traits.takes_allowed,
         )
 

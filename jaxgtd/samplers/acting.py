@@ -9,8 +9,12 @@ from jax import Array
 
 from jaxgtd.kernels import Transition, categorical_draw, expected_features, greedy_features
 from jaxgtd.kernels.draws import random_words, take_row
-from jaxgtd.kernels.transition import Vector
+from jaxgtd.kernels.transition import Vector, dot
 from jaxgtd.samplers.base import Dynamics, Sampler, choose
+
+# Like "greedy", but a tie goes to the first action and is not shared. That is far cheaper, and is
+# the same update for a learner that takes nothing from φ' but its value.
+FIRST_GREEDY = "first greedy"
 
 
 class Agent(NamedTuple):
@@ -39,7 +43,10 @@ class Agent(NamedTuple):
             return features_of(options, action)
         if self.bootstrap == "expected":
             return expected_features(options, probabilities)
-        return greedy_features(options, self.learner.estimate(self.state))
+        weights = self.learner.estimate(self.state)
+        if self.bootstrap == FIRST_GREEDY:
+            return features_of(options, jnp.argmax(dot(options, weights)))
+        return greedy_features(options, weights)
 
 
 class Actor(NamedTuple):

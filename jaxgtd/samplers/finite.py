@@ -27,7 +27,7 @@ class Tables(NamedTuple):
     links: Any  # [edge, 2]: state, next state; and the action, for independent samples in control
     values: Any  # [edge, 4]: reward, discount, ratio, terminal
     features: Any  # [state, d], or in control [state, A, d]; None if they are one-hot and sparse
-    behaviour: Any  # [state, A], in control
+    behaviour: Any  # [state, A], in control; one row if all states have the same
     allowed: Any  # [state, A], in control, if some action is not
 
 
@@ -82,6 +82,8 @@ class FiniteSource(Source):
             each = [offered_features(p) if control else p.features for p in problems]
             features = np.concatenate(each, dtype=self.dtype)
         behaviour = np.concatenate([p.behaviour for p in problems], dtype=self.dtype)
+        if (behaviour == behaviour[0]).all():
+            behaviour = behaviour[:1]
         return Tables(
             distributions=build_distributions(entries, len(problems), states * self.actions),
             links=np.concatenate(links, dtype=np.int32),
@@ -125,7 +127,7 @@ class FiniteDynamics:
 
     def draw_edge(self, row: Array, word: Array) -> Array:
         """Draw an edge out of a state, or in control out of a pair."""
-        return self.tables.distributions.draw(self.tables.distributions.starts + row, word)
+        return self.tables.distributions.draw_from_row(row, word)
 
     def along(self, edge: Array) -> Move:
         reward, discount, _, terminal = take_row(self.tables.values, edge)
@@ -152,7 +154,8 @@ class FiniteDynamics:
         return replace(options, indices=jnp.where(allowed[:, None], options.indices, first[None]))
 
     def behaviour(self, state: Array) -> Array:
-        return take_row(self.tables.behaviour, state)
+        table = self.tables.behaviour
+        return table[0] if len(table) == 1 else take_row(table, state)
 
     def allowed(self, state: Array) -> Array | None:
         return None if self.tables.allowed is None else take_row(self.tables.allowed, state)

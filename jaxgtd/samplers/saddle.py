@@ -113,7 +113,7 @@ class SaddleSampler(Sampler):
         distributions = self.tables.distributions
         if self.independent:
             return None, distributions.draw(self.problem, words[0])
-        return distributions.draw(distributions.starts + state, words[0]), state
+        return distributions.draw_from_row(state, words[0]), state
 
     def observe(self, record: Array) -> SaddleSample:
         data = jax.tree.map(lambda rows: take_row(rows, record), self.tables.samples)

@@ -194,16 +194,16 @@ class View:
 
     def read_before(self, index: Node) -> Node | None:
         """Return a vector's entry at a choice among indices that have all been read already."""
-        if index.op == "select":
-            chosen = self.read_before(index.args[1])
-            other = None if chosen is None else self.read_before(index.args[2])
-            return None if other is None else where(index.args[0], chosen, other)
-        if index.known or not 0 <= index.range[0] <= index.range[1] < self.shape[0]:
+        if not index.known and 0 <= index.range[0] <= index.range[1] < self.shape[0]:
+            entry = self.window([index], [1])
+            detail = Read(self.memory, entry.distance, entry.offset.unit)
+            if index.graph.has("read", self.memory.kind, (entry.offset.node,), detail):
+                return self.read(entry.offset, entry.distance)
+        if index.op != "select":
             return None
-        entry = self.window([index], [1])
-        detail = Read(self.memory, entry.distance, entry.offset.unit)
-        known = index.graph.has("read", self.memory.kind, (entry.offset.node,), detail)
-        return self.read(entry.offset, entry.distance) if known else None
+        chosen = self.read_before(index.args[1])
+        other = None if chosen is None else self.read_before(index.args[2])
+        return None if other is None else where(index.args[0], chosen, other)
 
     def written(self, write: Write, mask: Node) -> "View":
         """Return this whole view after `write`, in the runs where `mask` holds."""
