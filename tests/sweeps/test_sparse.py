@@ -8,8 +8,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgtd
-from jaxgtd import kernels
+from jaxgtd import engines, kernels
 from jaxgtd.analysis import mean_curve
+from jaxgtd.engines.fused.cpu import engine as cpu_engine
+from jaxgtd.engines.reuse import Recent
 from jaxgtd.experiments import linear_values
 from jaxgtd.problems import FiniteProblem
 from tests.helpers.sweeps import checked, same_numbers
@@ -163,3 +165,28 @@ def test_each_seed_gets_the_instance_of_its_number(tmp_path):
     each = given | {"problem": "collision", "sweep": {"problem.instance": [0, 1, 2]}}
     every = jaxgtd.run(each, engine="xla").value_error
     assert_allclose(own, [every[seed, seed] for seed in range(3)], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        sweep({"name": "q_learning"}, TABLE | {"actions": 6}, seeds=19),
+        # The projection and the average make passes over the whole table.
+        sweep({"name": "sarsa", "radius": 0.3, "average": "uniform"}, TILES, seeds=9),
+        sweep({"name": "greedy_gq"}, TABLE | {"actions": 5}, dtype="float64"),
+    ],
+    ids=lambda given: given["algorithm"]["name"],
+)
+def test_interleaving_the_actions_changes_no_bit(given, monkeypatch, tmp_path):
+    found, interleaved = [], cpu_engine.interleaved
+    monkeypatch.setattr(engines, "_engines", Recent(1))
+    monkeypatch.setattr(
+        cpu_engine, "interleaved", lambda *a: found.append(interleaved(*a)) or found[-1]
+    )
+    every = {"checkpoints": {"every": 350}}
+    jaxgtd.run(given | every | {"steps": 350}, tmp_path, device="cpu")
+    resumed = jaxgtd.run(given | every, tmp_path, device="cpu")
+    assert found and all(found)
+    monkeypatch.setattr(engines, "_engines", Recent(1))
+    monkeypatch.setattr(cpu_engine, "interleaved", lambda *_: {})
+    same_numbers(resumed, jaxgtd.run(given | every, device="cpu"))

@@ -1,7 +1,7 @@
 """Arrays in buffers of 32-bit words, as both targets lay them out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,11 +43,26 @@ def joined(memories: Sequence[Memory], leaves: Sequence[Any]) -> Words:
     return buffer
 
 
-def in_lanes(memories: Sequence[Memory], tree: PyTree, *indices: NDArray[np.intp]) -> Words:
+def by_block(buffer: Any, memory: Memory, blocks: int) -> Any:
+    """Return a view [tiles..., lane, block, entry] of an array that lies as [entry, lane, block].
+
+    Most arrays have one block.
+    """
+    *tiles, _, lanes = buffer.shape
+    rows = part(buffer, memory).reshape(*tiles, memory.size // blocks, lanes, blocks)
+    return rows.transpose(*range(len(tiles)), -2, -1, -3)
+
+
+def in_lanes(
+    memories: Sequence[Memory],
+    tree: PyTree,
+    *indices: NDArray[np.intp],
+    interleaved: Mapping[Memory, int] | None = None,
+) -> Words:
     """Return [tiles..., word, lane], where `indices` name the row of `tree` in each lane."""
     *tiles, lanes = np.broadcast_shapes(*(index.shape for index in indices))
     buffer = zeros(*tiles, end_of(memories), lanes)
     for memory, leaf in zip(memories, jax.tree.leaves(tree), strict=True):
-        rows = np.reshape(leaf, (*leaf.shape[: len(indices)], memory.size))
-        part(buffer, memory).swapaxes(-1, -2)[:] = rows[indices]
+        target = by_block(buffer, memory, (interleaved or {}).get(memory, 1))
+        target[:] = leaf[indices].reshape(target.shape)
     return buffer

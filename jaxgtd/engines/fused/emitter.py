@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from jaxgtd.engines.fused.graph import BOOL, DOUBLE, FLOAT, INT, Kind, Node, words_in
@@ -12,7 +12,7 @@ from jaxgtd.engines.fused.stages import Refresh, Store
 from jaxgtd.engines.fused.views import Memory, Read
 
 # A stored value is read back, instead of kept in a register, after this many lines.
-_NEAR = 40
+_NEAR = 10
 
 
 class Place(NamedTuple):
@@ -22,6 +22,12 @@ class Place(NamedTuple):
     stride: int
     common: bool  # one number serves all lanes; otherwise each has its own, side by side
     column: Index = 0  # the first lane's place in a row
+    interleaved: Mapping[Memory, int] = {}  # arrays that lie as [entry, lane, block]: their blocks
+
+
+def _stays_in_block(offset: Node, distance: int, length: int) -> bool:
+    """Say whether offset + distance is known to lie in the same block as distance does."""
+    return offset.range[0] >= 0 and offset.range[1] + distance % length < length
 
 
 class Emitter:
@@ -134,6 +140,8 @@ class Emitter:
 
     def _read(self, node: Node, read: Read) -> str:
         code, (memory, distance, _), scalar = self.code, read, SCALARS[node.kind]
+        if memory in self.places[memory.space].interleaved:
+            return self._read_interleaved(node, read)
         bases, common = self._bases(memory, node.args[0]), self.places[memory.space].common
         if len(bases) == 1 and common:
             # Told how the rows of a table are aligned, a GPU loads up to 16 bytes at once.
@@ -144,16 +152,65 @@ class Emitter:
         if len(bases) == 1:
             return self._load(node.kind, memory, distance, bases[0])
         if not common:
-            addresses = (self.address(memory, distance, base) for base in bases)
-            loads = (code.let(f"load {scalar}, ptr {at}") for at in addresses)
-            return code.from_lanes(node.kind, loads)
+            return self._gathered(
+                node.kind, [self.address(memory, distance, base) for base in bases]
+            )
         piece, column = divmod(distance, PIECE)
-        key, moved_as = (memory, node.args[0], piece), DOUBLE if node.kind.itemsize == 8 else FLOAT
+        rows = (self.address(memory, piece * PIECE, base) for base in bases)
+        return self._column(node.kind, (memory, node.args[0], piece), rows, column)
+
+    def _gathered(self, kind: Kind, addresses: list[str]) -> str:
+        loads = (self.code.let(f"load {SCALARS[kind]}, ptr {address}") for address in addresses)
+        return self.code.from_lanes(kind, loads)
+
+    def _column(self, kind: Kind, key: Hashable, rows: Iterable[str], column: int) -> str:
+        """Return one of the four numbers at each lane's address. All four are kept under `key`."""
+        code, moved_as = self.code, DOUBLE if kind.itemsize == 8 else FLOAT
         if key not in self.names:
-            rows = [self.address(memory, piece * PIECE, base) for base in bases]
-            self.names[key] = self._columns(moved_as, rows)
+            self.names[key] = self._columns(moved_as, list(rows))
         value = f"{code.vector(moved_as)} {self.names[key][column]}"
-        return code.let(f"bitcast {value} to {code.vector(node.kind)}")
+        return code.let(f"bitcast {value} to {code.vector(kind)}")
+
+    def _interleaved(self, memory: Memory, offset: Node, distance: int) -> list[str]:
+        """Return each lane's address of an element of an interleaved array."""
+        code, place, words = self.code, self.places[memory.space], words_in(memory.kind)
+        if (key := ("addresses", memory, offset, distance)) in self.names:
+            return self.names[key]
+        blocks = place.interleaved[memory]
+        length, vector = memory.size // blocks, code.vector(INT)
+
+        def applied(op: str, value: str, number: int) -> str:
+            return code.let(f"{op} {vector} {value}, splat (i32 {number})")
+
+        entry, block = self.value(offset), "zeroinitializer"
+        if _stays_in_block(offset, distance, length):
+            shift = distance % length * code.lanes * blocks + distance // length
+        else:
+            element, shift = applied("add", entry, distance), 0
+            entry, block = applied("urem", element, length), applied("udiv", element, length)
+        places = code.let(f"add {vector} {applied('mul', entry, code.lanes * blocks)}, {block}")
+        first = self.address(memory, 0)
+        self.names[key] = [
+            code.address(
+                code.address(
+                    first, code.let(f"zext i32 {code.lane(INT, places, lane)} to i64"), words
+                ),
+                shift + lane * blocks,
+                words,
+            )
+            for lane in range(code.lanes)
+        ]
+        return self.names[key]
+
+    def _read_interleaved(self, node: Node, read: Read) -> str:
+        (memory, distance, _), [offset] = read, node.args
+        length = memory.size // self.places[memory.space].interleaved[memory]
+        if not _stays_in_block(offset, distance, length):
+            return self._gathered(node.kind, self._interleaved(memory, offset, distance))
+        column = distance // length % PIECE
+        first = distance - column * length
+        rows = self._interleaved(memory, offset, first)
+        return self._column(node.kind, (memory, offset, first), rows, column)
 
     def _columns(self, kind: Kind, addresses: list[str]) -> list[str]:
         """Load four numbers for each lane, and transpose them: much faster than four gathers."""
@@ -181,13 +238,18 @@ class Emitter:
         code, kind = self.code, store.value.kind
         if kind == BOOL:
             kind, value = INT, code.let(f"sext {code.vector(BOOL)} {value} to {code.vector(INT)}")
-        bases = [""] if store.offset is None else self._bases(store.memory, store.offset)
-        for lane, base in enumerate(bases):
-            address = self.address(store.memory, store.distance, base)
-            if len(bases) == 1:
-                target = f"ptr {address}, align {self._alignment(kind)}"
-                code.do(f"store {self._volatile}{code.vector(kind)} {value}, {target}")
-            else:
+        memory, distance, _, offset = store
+        if offset is None:
+            addresses = [self.address(memory, distance)]
+        elif memory in self.places[memory.space].interleaved:
+            addresses = self._interleaved(memory, offset, distance)
+        else:
+            addresses = [self.address(memory, distance, at) for at in self._bases(memory, offset)]
+        if len(addresses) == 1:
+            target = f"ptr {addresses[0]}, align {self._alignment(kind)}"
+            code.do(f"store {self._volatile}{code.vector(kind)} {value}, {target}")
+        else:
+            for lane, address in enumerate(addresses):
                 code.do(f"store {SCALARS[kind]} {code.lane(kind, value, lane)}, ptr {address}")
 
     def _branch(self, branch: Branch) -> None:

@@ -147,16 +147,18 @@ class Code:
         self.label(end)
 
     @contextmanager
-    def periods(self, length: int) -> Iterator[tuple[str, str]]:
-        """Repeat for each part of %start to %stop that lies between two multiples of `length`."""
-        first = self.let(f"udiv i64 %start, {length}")
-        last = self.let(f"udiv i64 {self.let(f'add i64 %stop, {length - 1}')}, {length}")
+    def periods(
+        self, length: int, start: str = "%start", stop: str = "%stop"
+    ) -> Iterator[tuple[str, str]]:
+        """Repeat for each part of `start` to `stop` that lies between two multiples of `length`."""
+        first = self.let(f"udiv i64 {start}, {length}")
+        last = self.let(f"udiv i64 {self.let(f'add i64 {stop}, {length - 1}')}, {length}")
         with self.loop(first, last) as period:
             low = self.let(f"mul i64 {period}, {length}")
             high = self.let(f"add i64 {low}, {length}")
             yield (
-                self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", "%start")),
-                self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", "%stop")),
+                self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", start)),
+                self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", stop)),
             )
 
     def is_multiple(self, value: str, of: int) -> str:

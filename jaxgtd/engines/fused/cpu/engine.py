@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgtd.engines.fused.buffers import Words, in_lanes, joined, part, zeros
+from jaxgtd.engines.fused.buffers import Words, by_block, in_lanes, joined, zeros
+from jaxgtd.engines.fused.cpu.interleaving import interleaved
 from jaxgtd.engines.fused.cpu.loops import BUFFERS, Layout, module
 from jaxgtd.engines.fused.graph import BOOL, SETTING, STREAM
 from jaxgtd.engines.fused.llvm import Compiled, Target, host
@@ -41,7 +42,11 @@ def _layout(settings: int, streams: int, lanes: int, stages: Stages) -> Layout:
     tile_bytes = 4 * stages.words("own") * layout.lanes * layout.setting_tiles
     most = max(1, min(_TURNS // layout.setting_tiles, _CACHE_BYTES // max(tile_bytes, 1)))
     group = max(n for n in range(1, most + 1) if layout.stream_tiles % n == 0)
-    return layout._replace(group=group, group_by_group=4 * stages.words("own") > _LARGE_STATE)
+    return layout._replace(
+        group=group,
+        group_by_group=4 * stages.words("own") > _LARGE_STATE,
+        interleaved=interleaved(stages, layout.in_lanes),
+    )
 
 
 def _is_indexed_by_stream(stages: Stages) -> bool:
@@ -82,7 +87,13 @@ class CpuEngine:
             "settings": in_lanes(memories["settings"], inputs.settings, row),
             "scheduled": zeros(FOLD_EVERY, self.stages.words("scheduled"), layout.setting_row),
             "shared": in_lanes(memories["shared"], carry.shared, stream),
-            "own": in_lanes(memories["own"], carry.own, setting[None], stream[:, None]),
+            "own": in_lanes(
+                memories["own"],
+                carry.own,
+                setting[None],
+                stream[:, None],
+                interleaved=layout.interleaved,
+            ),
             **{space: zeros(words) for space, words in self._scratch.items()},
         }
         return CpuBlock(self, buffers)
@@ -101,7 +112,8 @@ class CpuEngine:
             lanes, padded = layout.stream_width, padded[1:]
 
         def leaf(memory: Memory) -> Any:
-            array = part(buffer, memory)[..., :lanes].transpose(axes)
+            array = by_block(buffer, memory, layout.interleaved.get(memory, 1))
+            array = array[..., :lanes, :, :].transpose(*axes, -2, -1)
             array = array.reshape(*padded, *memory.shape)[tuple(map(slice, runs))]
             return array != 0 if memory.kind == BOOL else array
 
@@ -109,8 +121,8 @@ class CpuEngine:
 
     def unpacked(self, buffers: Carry) -> Carry:
         settings, streams = self.layout.settings, self.layout.streams
-        axes = (1, 0, 3, 2) if self.layout.in_lanes == STREAM else (1, 3, 0, 2)
-        shared = self._leaves("shared", buffers.shared, (0, 2, 1), [streams])
+        axes = (1, 0, 2) if self.layout.in_lanes == STREAM else (1, 2, 0)
+        shared = self._leaves("shared", buffers.shared, (0, 1), [streams])
         own = self._leaves("own", buffers.own, axes, [settings, streams])
         return jax.tree.unflatten(self._structure, shared + own)
 

@@ -14,25 +14,25 @@ A tile of the axis that is in the lanes is a vector's worth, and a tile of the o
 With large states the loop over groups goes outside, so that a group stays in the cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from jaxgtd.engines.fused.cpu.phases import FIXED, OWN, Phase, plan
 from jaxgtd.engines.fused.emitter import Emitter, Place, emit_refresh
-from jaxgtd.engines.fused.graph import INT, SETTING, STREAM
+from jaxgtd.engines.fused.graph import INT, SETTING, STREAM, TIME
 from jaxgtd.engines.fused.instructions import Code, Index
 from jaxgtd.engines.fused.linking import linked
 from jaxgtd.engines.fused.ordering import in_order
 from jaxgtd.engines.fused.stages import Stages
-from jaxgtd.engines.fused.views import SPACES
+from jaxgtd.engines.fused.views import SPACES, Memory
 from jaxgtd.engines.program import FOLD_EVERY
 
 _FLUSH_X86 = 0x8040  # MXCSR: flush results to zero, and read denormal inputs as zero
 _FLUSH_ARM = 1 << 24  # FPCR: both at once
 
 BUFFERS = (*SPACES, "by_stream", "by_run")
-_LONGEST_BLOCK = 500
+_LONGEST_BLOCK = 1000
 
 
 class Layout(NamedTuple):
@@ -44,6 +44,7 @@ class Layout(NamedTuple):
     in_lanes: int  # STREAM or SETTING
     group: int = 1  # tiles of streams that take each step together; it divides their count
     group_by_group: bool = False  # the loop over groups is the outermost
+    interleaved: Mapping[Memory, int] = {}  # see `interleaving`
 
     @property
     def stream_width(self) -> int:
@@ -80,6 +81,19 @@ class _Loops:
             space: stages.words(space) for space in stages.memories
         } | self.plan.vectors
 
+    def _scheduled(self, t: Index, setting: Index, common: bool) -> Place:
+        """Return where a step's schedule is tabulated.
+
+        The table is [step, word, setting] if settings are in the lanes. Otherwise it is [setting,
+        word, step], so that the lanes can take several steps at once.
+        """
+        code, words, row = self.code, self._vectors["scheduled"], self.layout.setting_row
+        turn = code.let(f"urem i64 {t}, {FOLD_EVERY}")
+        if self.layout.in_lanes == SETTING:
+            return Place(code.address("%scheduled", turn, words * row), row, common, setting)
+        pointer = code.address("%scheduled", setting, words * FOLD_EVERY)
+        return Place(pointer, FOLD_EVERY, common, turn)
+
     def _emitter(self, t: Index, group: Index, tile: Index, setting: Index, width: int) -> Emitter:
         """Return an emitter for one tile of streams, and one of `width` settings."""
         code, layout, row = self.code, self.layout, self.layout.setting_row
@@ -91,12 +105,10 @@ class _Loops:
                 pointer = code.address(pointer, group, words * by_setting * layout.group)
             pointer = code.address(pointer, tile, words * by_setting)
             pointer = code.address(pointer, setting if by_setting > 1 else 0, words)
-            places[space] = Place(pointer, layout.lanes, False)
-        turn = code.let(f"urem i64 {t}, {FOLD_EVERY}")
-        scheduled = code.address("%scheduled", turn, self._vectors["scheduled"] * row)
+            places[space] = Place(pointer, layout.lanes, False, interleaved=layout.interleaved)
         column = setting and code.let(f"mul i64 {setting}, {width}")
-        for space, pointer in (("settings", "%settings"), ("scheduled", scheduled)):
-            places[space] = Place(pointer, row, width == 1, column)
+        places["settings"] = Place("%settings", row, width == 1, column)
+        places["scheduled"] = self._scheduled(t, column, common=width == 1)
         time = code.splat(INT, code.let(f"trunc i64 {t} to i32"))
         return Emitter(code, places, time, STREAM if width == 1 else SETTING, self.plan.homes)
 
@@ -114,9 +126,20 @@ class _Loops:
                 emit_refresh(self.stages.refresh, lambda index: self._emitter(index, *runs))
 
     def _schedule(self, start: str, stop: str) -> None:
-        code, layout = self.code, self.layout
-        with code.loop(start, stop) as t, code.loop(0, layout.setting_row // layout.lanes) as tile:
-            self._emitter(t, 0, 0, tile, layout.lanes).emit(in_order(self.stages.schedule))
+        code, layout, items = self.code, self.layout, in_order(self.stages.schedule)
+        lanes, vector = layout.lanes, code.vector(INT)
+        if layout.in_lanes == SETTING:
+            with code.loop(start, stop) as t, code.loop(0, layout.setting_tiles) as tile:
+                self._emitter(t, 0, 0, tile, lanes).emit(items)
+            return
+        counting = f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>"
+        with code.periods(lanes, start, stop) as (t, _), code.loop(0, layout.settings) as setting:
+            first = code.let(f"and i64 {t}, {-lanes}")
+            one = self._emitter(first, 0, 0, setting, 1)
+            places = {**one.places, "scheduled": self._scheduled(first, setting, common=False)}
+            Emitter(code, places, code.let(f"add {vector} {one.time}, {counting}"), TIME).emit(
+                items
+            )
 
     def _steps(self, start: str, stop: str, group: Index) -> None:
         code, phases = self.code, self.plan.phases
