@@ -64,7 +64,7 @@ class _Recorder:
         if self._last_use.get(step // 2) == step:
             del self._halves[step // 2]
         self._collect()
-        self._travelling[step] = jax.copy_to_host_async(values)
+        self._travelling[step] = values
 
     def _collect(self) -> None:
         for step, found in self._travelling.items():

@@ -95,7 +95,9 @@ class _Reader:
         seen = snapshot(self.program.step, run, vectors, skipped)
         leaves = zip(jax.tree.leaves(run.learner), self.watched, strict=True)
         state = [leaf for leaf, watched in leaves if watched]
-        for leaf in jax.tree.leaves((seen.weights, seen.auxiliary, state)):
+        # An estimate is often a leaf of the state, and XLA then makes the two tests one.
+        estimates = vectors if run.average is None else (seen.weights, seen.auxiliary)
+        for leaf in jax.tree.leaves((estimates, state)):
             diverged |= ~jnp.isfinite(leaf).all()
         values = {each.name: jnp.full(each.shape, jnp.nan) for each in outputs}
         for each in outputs:
@@ -146,8 +148,10 @@ class Measurer:
             if name not in self._programs:
                 self._programs[name] = self._compile(name, arguments)
             found = self._programs[name](*arguments)
-        # A GPU does its work in order. On a CPU the next steps could overwrite the buffers first.
-        return jax.block_until_ready(found) if self._device.platform == "cpu" else found
+        if self._device.platform == "cpu":
+            # A GPU does its work in order, but here the next steps could overwrite the buffers.
+            return jax.tree.map(np.asarray, found)
+        return found
 
     def _compile(self, name: str, arguments: tuple[PyTree, ...]) -> Callable[..., PyTree]:
         reader, device = self._reader, self._device
@@ -165,7 +169,7 @@ class Measurer:
     def read(
         self, buffers: PyTree, step: int, diverged_at: ArrayLike, skipped: Sums | None, last: bool
     ) -> tuple[Values, Array]:
-        """Return the metrics, and `diverged_at` brought up to this step.
+        """Return the metrics, on their way to the host, and `diverged_at` brought up to date.
 
         Args:
             buffers: The block's.
@@ -175,4 +179,7 @@ class Measurer:
             last: Whether to add the metrics that are measured only at the end.
         """
         arguments = buffers, self._inputs, self._answers, np.int32(step), diverged_at, skipped
-        return self._call("last" if last else "read", arguments)
+        values, diverged = self._call("last" if last else "read", arguments)
+        if self._device.platform != "cpu":
+            jax.copy_to_host_async(values)
+        return values, diverged

@@ -20,6 +20,7 @@ from jaxgtd.sweeps.storage.result import RunVariable, place
 
 # Where there is no terminal, as in a job's log, a line is printed for each such share.
 _LOGGED_SHARE = 0.1
+_UPDATE_SECONDS = 0.1  # moving the bar can cost as much as measuring a small block
 
 
 class Progress:
@@ -41,7 +42,7 @@ class Progress:
             disable=not (shown and self.console.is_interactive),
         )
         self._task = self._bar.add_task("", total=self.total)
-        self._lock = threading.Lock()
+        self._lock, self._next_update = threading.Lock(), 0.0
 
     def found(self, job: Job, steps: int) -> None:
         with self._lock:
@@ -51,8 +52,11 @@ class Progress:
 
     def advanced(self, job: Job, steps: int) -> None:
         with self._lock:
-            self.made += (updates := job.runs * steps)
-            self._bar.advance(self._task, updates)
+            self.made += job.runs * steps
+            if time.monotonic() < self._next_update:
+                return
+            self._next_update = time.monotonic() + _UPDATE_SECONDS
+            self._bar.update(self._task, completed=self.made)
             task, share = self._bar.tasks[0], int(self.made / max(self.total, 1) / _LOGGED_SHARE)
             if self._bar.disable and share > self._logged and (task.time_remaining or 0) > 2:
                 self._logged = share

@@ -1,7 +1,6 @@
 """Lays a block's arrays out in lanes, and calls the compiled loop on them."""
 
 import ctypes
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -98,32 +97,44 @@ class CpuEngine:
         }
         return CpuBlock(self, buffers)
 
-    def _leaves(
-        self, space: str, buffer: Any, axes: Sequence[int], runs: Sequence[int]
-    ) -> list[Any]:
-        """Return a space's leaves. `axes` puts each axis of lanes just after its axis of tiles."""
-        layout = self.layout
-        padded = [
-            layout.setting_tiles * layout.setting_width,
-            layout.stream_tiles * layout.stream_width,
+    def views(self, buffers: dict[str, Words]) -> Carry:
+        """Return a view of each leaf, whose numbers are in the order [setting, stream, ...].
+
+        JAX puts such a view in order as it takes it, several times faster than XLA's loops would.
+        """
+        layout, memories = self.layout, self.stages.memories
+        # The lanes go just after the tiles of their axis.
+        axes = (1, 0, 2) if layout.in_lanes == STREAM else (1, 2, 0)
+        own = [
+            by_block(buffers["own"], memory, layout.interleaved.get(memory, 1)).transpose(
+                *axes, 3, 4
+            )
+            for memory in memories["own"]
         ]
-        lanes = layout.lanes
-        if space == "shared":  # lanes that hold settings all have the same copy
-            lanes, padded = layout.stream_width, padded[1:]
-
-        def leaf(memory: Memory) -> Any:
-            array = by_block(buffer, memory, layout.interleaved.get(memory, 1))
-            array = array[..., :lanes, :, :].transpose(*axes, -2, -1)
-            array = array.reshape(*padded, *memory.shape)[tuple(map(slice, runs))]
-            return array != 0 if memory.kind == BOOL else array
-
-        return list(map(leaf, self.stages.memories[space]))
+        # Lanes that hold settings all have the same copy of the shared state.
+        shared = [
+            by_block(buffers["shared"], memory, 1)[:, : layout.stream_width]
+            for memory in memories["shared"]
+        ]
+        return Carry(shared, own)
 
     def unpacked(self, buffers: Carry) -> Carry:
-        settings, streams = self.layout.settings, self.layout.streams
-        axes = (1, 0, 2) if self.layout.in_lanes == STREAM else (1, 2, 0)
-        shared = self._leaves("shared", buffers.shared, (0, 1), [streams])
-        own = self._leaves("own", buffers.own, axes, [settings, streams])
+        layout, memories = self.layout, self.stages.memories
+        settings = layout.setting_tiles * layout.setting_width
+        streams = layout.stream_tiles * layout.stream_width
+
+        def typed(view: Any, memory: Memory, *runs: int) -> Any:
+            array = view.reshape(*runs, *memory.shape)
+            return array != 0 if memory.kind == BOOL else array
+
+        shared = [
+            typed(view, memory, streams)[: layout.streams]
+            for view, memory in zip(buffers.shared, memories["shared"], strict=True)
+        ]
+        own = [
+            typed(view, memory, settings, streams)[: layout.settings, : layout.streams]
+            for view, memory in zip(buffers.own, memories["own"], strict=True)
+        ]
         return jax.tree.unflatten(self._structure, shared + own)
 
 
@@ -135,11 +146,11 @@ class CpuBlock:
     def __init__(self, engine: CpuEngine, buffers: dict[str, Words]) -> None:
         self._engine, self._buffers = engine, buffers
         self._pointers = [buffers[space].ctypes.data for space in BUFFERS]
-        self.buffers = Carry(buffers["shared"], buffers["own"])
+        self.buffers = engine.views(buffers)
 
     def advance(self, start: int, stop: int) -> None:
         if start < stop:
             self._engine.advance(*self._pointers, int(start), int(stop))
 
     def carry(self) -> Carry:
-        return jax.tree.map(np.ndarray.copy, self._engine.unpacked(self.buffers))
+        return self._engine.unpacked(jax.tree.map(np.ndarray.copy, self.buffers))
