@@ -136,7 +136,7 @@ def _finish(work: Work, folder: Folder, record: Record) -> None:
     def fillers() -> Iterator[Callable[..., None]]:
         for job in work.jobs:
             try:
-                piece = folder.load(job)
+                piece = folder.load(job, with_state=False)
             except DamagedPiece:
                 piece = None
             if piece is None:

@@ -141,7 +141,7 @@ class Folder:
     def save(self, job: Job, piece: Piece) -> None:
         save_piece(self._pieces / f"{job.name}.npz", piece)
 
-    def load(self, job: Job) -> Piece | None:
+    def load(self, job: Job, with_state: bool = True) -> Piece | None:
         """Return a block's piece, or None if it has none."""
         path = self._pieces / f"{job.name}.npz"
-        return load_piece(path) if path.exists() else None
+        return load_piece(path, with_state) if path.exists() else None

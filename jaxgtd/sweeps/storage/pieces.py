@@ -1,6 +1,5 @@
 """A piece: all that one block has done so far, and its file."""
 
-import io
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,34 +56,45 @@ def save_piece(path: Path, piece: Piece) -> None:
         np.savez(file, members=len(arrays), **arrays)
 
 
-def load_piece(path: Path) -> Piece:
-    """Return a piece. Every array's checksum is verified."""
-    content = io.BytesIO(path.read_bytes())
-    try:
-        with zipfile.ZipFile(content) as archive:
-            # Reading a member to its end is what checks it.
-            arrays = {
-                name.removesuffix(".npy"): np.load(
-                    io.BytesIO(archive.read(name)), allow_pickle=False
-                )
-                for name in archive.namelist()
-            }
-        _, step, leaves = arrays["header"].tolist()
-        if arrays["name"] != path.stem or arrays["members"] != len(arrays) - 1:
+def _read_member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(name) as member:
+        array = np.lib.format.read_array(member, allow_pickle=False)
+        if member.read():  # reading a member to its end is what checks it
             raise ValueError
-        piece = Piece(step, [arrays[f"carry/{i}"] for i in range(leaves)], arrays["diverged_at"])
-        piece.readings = {checkpoint: {} for checkpoint in arrays["checkpoints"].tolist()}
-        for key, values in arrays.items():
-            kind, *rest = key.split("/")
-            if kind == "metric":
-                for reading, row in zip(piece.readings.values(), values, strict=True):
-                    reading[rest[0]] = row
-            elif kind == "final":
-                piece.finals.setdefault(int(rest[0]), {})[rest[1]] = values
-            elif kind == "half":
-                piece.halves.setdefault(int(rest[0]), []).append(values)
-    except Exception:  # a flipped bit can raise nearly anything from zipfile or NumPy
-        raise DamagedPiece(
-            printable(f"{path} is damaged, so its runs are computed again.")
-        ) from None
+    return array
+
+
+def load_piece(path: Path, with_state: bool = True) -> Piece:
+    """Return a piece, or without `with_state` only its metrics. All that is read is verified."""
+    skipped = () if with_state else ("carry/", "half/")
+    with path.open("rb") as file:
+        try:
+            return _read_piece(zipfile.ZipFile(file), path.stem, skipped)
+        except Exception:  # a flipped bit can raise nearly anything from zipfile or NumPy
+            message = f"{path} is damaged, so its runs are computed again."
+            raise DamagedPiece(printable(message)) from None
+
+
+def _read_piece(archive: zipfile.ZipFile, name: str, skipped: tuple[str, ...]) -> Piece:
+    members = archive.namelist()
+    arrays = {
+        member.removesuffix(".npy"): _read_member(archive, member)
+        for member in members
+        if not member.startswith(skipped)
+    }
+    _, step, leaves = arrays["header"].tolist()
+    if arrays["name"] != name or arrays["members"] != len(members) - 1:
+        raise ValueError
+    carry = [] if skipped else [arrays[f"carry/{index}"] for index in range(leaves)]
+    piece = Piece(step, carry, arrays["diverged_at"])
+    piece.readings = {checkpoint: {} for checkpoint in arrays["checkpoints"].tolist()}
+    for key, values in arrays.items():
+        kind, *rest = key.split("/")
+        if kind == "metric":
+            for reading, row in zip(piece.readings.values(), values, strict=True):
+                reading[rest[0]] = row
+        elif kind == "final":
+            piece.finals.setdefault(int(rest[0]), {})[rest[1]] = values
+        elif kind == "half":
+            piece.halves.setdefault(int(rest[0]), []).append(values)
     return piece
