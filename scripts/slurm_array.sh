@@ -2,7 +2,7 @@
 #SBATCH --job-name=jaxgtd
 #SBATCH --array=0-15
 #SBATCH --cpus-per-task=8
-#SBATCH --mem=4G
+#SBATCH --mem=12G
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #
@@ -12,6 +12,7 @@
 #   sbatch --dependency=afterany:$array --array=0 scripts/slurm_array.sh sweep.toml results/big finish
 #
 # The finishing job gets the same resources, and also computes whatever a failed shard left.
+# `jaxgtd run sweep.toml --dry-run` says how much memory a shard needs. For GPUs, add --gpus=1.
 # To repeat some shards, submit --array=3,7. If there were not 16, set SHARDS to their number.
 set -euo pipefail
 

@@ -41,6 +41,17 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _set_up_jax(device: str | None) -> None:
+    """Have this process take no more of a GPU than it needs, since shards may share a machine."""
+    from jaxgtd.sweeps.execution import devices
+    from jaxgtd.values import canonical
+
+    if canonical(device or "") == "cpu":
+        devices.leave_gpus_alone()
+    else:
+        devices.share_gpu_memory()
+
+
 @app.callback()
 def _options(
     version: Annotated[
@@ -67,11 +78,10 @@ def run(
     """Simulate a sweep. Run it again to resume."""
     if out is None and not dry_run:
         raise InputError("--out is missing: name a folder for the result.")
+    _set_up_jax(device)
     from jaxgtd.cli import running
-    from jaxgtd.sweeps.execution.devices import share_gpu_memory
     from jaxgtd.sweeps.execution.preparing import RunOptions
 
-    share_gpu_memory()  # shards may share a machine
     share = None if shard is None else running.read_shard(shard, fresh)
     if dry_run:
         running.print_cost(sweep, RunOptions(None, engine, device, threads))
@@ -83,6 +93,7 @@ def run(
 @app.command()
 def solve(sweep: Sweep, json: Json = False) -> None:
     """Print a sweep's exact answers, with no simulation."""
+    _set_up_jax("cpu")
     from jaxgtd.cli import printing
 
     (printing.print_json if json else printing.print_answers)(jaxgtd.solve(sweep))
@@ -91,6 +102,7 @@ def solve(sweep: Sweep, json: Json = False) -> None:
 @app.command()
 def predict(sweep: Sweep, json: Json = False) -> None:
     """Print what the mean squared error will do, with no simulation."""
+    _set_up_jax("cpu")
     from jaxgtd.cli.predicting import print_prediction
 
     print_prediction(sweep, json)
@@ -154,6 +166,7 @@ def check(
     device: Device = None,
 ) -> None:
     """Test the papers' claims. The status is 1 if a verdict is not the expected one."""
+    _set_up_jax(device)
     from jaxgtd.cli.checking import check_papers
 
     raise typer.Exit(0 if check_papers(paper, out, full, root_seed, engine, device) else 1)

@@ -24,6 +24,8 @@ ENGINES = ("auto", "xla", "fused")
 
 # Past this, compiling takes longer than the gain is worth. A lone run leaves the other lanes idle.
 _AUTO_OPERATIONS, _AUTO_OPERATIONS_ALONE = 24_000, 12_000
+# A GPU's thread has 255 registers. Far past those it spills, and takes many seconds to compile.
+_AUTO_OPERATIONS_GPU = 6_000
 
 _engines, _lowered, _trials = Recent(16), Recent(16), Recent(16)
 
@@ -50,8 +52,11 @@ def choose(
     if requested == "fused":
         return Choice("fused", "asked for by name")
     count = f"the step has {stages.operations:,} scalar operations"
-    alone = inputs.shape == (1, 1)
-    if stages.operations > (limit := _AUTO_OPERATIONS_ALONE if alone else _AUTO_OPERATIONS):
+    if device.platform == "gpu":
+        limit = _AUTO_OPERATIONS_GPU
+    else:
+        limit = _AUTO_OPERATIONS_ALONE if inputs.shape == (1, 1) else _AUTO_OPERATIONS
+    if stages.operations > limit:
         return Choice("xla", f"{count}, over {limit:,}")
     return Choice("fused", count)
 

@@ -17,6 +17,8 @@ _VECTOR = 16
 GPU_FEW_RUNS, _GPU_RUNS = 2**14, 2**17
 # Several blocks are in flight, and XLA keeps temporary copies of the state.
 _GPU_MEMORY_SHARE = 1 / 16
+# The host holds a block too while it is saved, and may have far less memory than the card.
+_GPU_BLOCK_BYTES = 2**30
 
 
 def _share(total: int, most: int, multiple: int = 1) -> int:
@@ -75,4 +77,5 @@ def block_shape(
     if device.platform == "cpu":
         return _cpu_shape(name, settings, streams, steps, max(bytes_per_run, 1))
     memory = (device.memory_stats() or {}).get("bytes_limit", 2**33) * _GPU_MEMORY_SHARE
-    return _gpu_shape(settings, streams, max(1, int(memory) // max(bytes_per_run, 1)), gpus)
+    fitting = max(1, min(int(memory), _GPU_BLOCK_BYTES) // max(bytes_per_run, 1))
+    return _gpu_shape(settings, streams, fitting, gpus)

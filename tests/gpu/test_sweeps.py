@@ -12,13 +12,14 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxgtd
+from benchmarks.stand_in import StandIn
 from jaxgtd.engines import compiling
 from jaxgtd.engines.fused.gpu.engine import GpuBlock
 from jaxgtd.engines.shapes import block_shape
 from jaxgtd.engines.xla import XlaBlock
 from jaxgtd.sweeps.execution import advancing, devices, estimate
 from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep, plan_work
-from tests.helpers.gpu import HostKernel, StandIn, stand_in
+from tests.helpers.gpu import HostKernel, stand_in
 from tests.helpers.sweeps import command, same_numbers, sweep
 from tests.sweeps.test_resuming import LEARNER
 
@@ -165,6 +166,21 @@ def test_there_are_blocks_for_every_gpu():
     assert block_shape("fused", StandIn(), 8, 65536, 1000, 600) == (8, 16384)
 
 
+def test_a_gpus_block_fits_a_small_host():
+    settings, streams = block_shape("fused", StandIn(), 1, 2**20, 1000, 50_000)
+    assert 2**29 < settings * streams * 50_000 <= 2**30
+
+
+def test_auto_leaves_a_step_that_would_spill_to_xla_on_a_gpu_only(monkeypatch):
+    stand_in(monkeypatch)
+    large = sweep(
+        problem={"name": "garnet", "states": 300, "features": 200}, algorithm={"radius": 9}
+    )
+    [on_gpu] = plan_work(check_sweep(large, RunOptions(device="gpu"))).ranges
+    [on_cpu] = plan_work(check_sweep(large, RunOptions(device="cpu"))).ranges
+    assert (on_gpu.engine, on_cpu.engine) == ("xla", "fused") and "over 6,000" in on_gpu.reason
+
+
 def test_shards_on_one_machine_each_get_a_block_and_a_gpu(monkeypatch, tmp_path, capsys):
     gpus, used, load = stand_in(monkeypatch, count=3), [], advancing.load_block
     monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
@@ -247,6 +263,23 @@ for sweep in SWEEPS:
     jaxgtd.run(sweep, device="cpu")
 jaxgtd.solve(sweep), jaxgtd.predict(sweep)
 assert places and card not in places and not card.live_buffers()
+"""
+    _python(BACK_END + code, JAX_PLATFORMS="")
+
+
+@pytest.mark.parametrize(
+    "arguments", ["run sweep.toml --device CPU --out out", "predict sweep.toml"]
+)
+def test_a_command_that_needs_no_gpu_never_starts_one(arguments, tmp_path):
+    (tmp_path / "sweep.toml").write_text(
+        'steps = 9\nseeds = 2\nproblem = "ring"\nalgorithm = "td"\nstep_size = 0.1'
+    )
+    code = f"""
+import os
+from jaxgtd.cli.app import app
+os.chdir({str(tmp_path)!r})
+app({arguments.split()}, standalone_mode=False)
+assert list(xla_bridge.backends()) == ["cpu"]
 """
     _python(BACK_END + code, JAX_PLATFORMS="")
 

@@ -5,7 +5,6 @@ and each load and store is checked for the alignment that it claims, which a GPU
 """
 
 import ctypes
-import dataclasses
 import mmap
 import os
 import re
@@ -17,6 +16,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from benchmarks.stand_in import StandIn
 from jaxgtd import engines
 from jaxgtd.engines.fused.cpu.loops import _denormals_flushed
 from jaxgtd.engines.fused.gpu import engine, launch
@@ -130,18 +130,6 @@ class HostKernel:
             return self.run(threads, given, results, in_place)
 
         return jax.pure_callback(run, list(results), *operands)
-
-
-@dataclasses.dataclass(frozen=True)
-class StandIn:
-    """What jaxgtd asks of a GPU. Its arrays lie on the CPU."""
-
-    id: int = 0
-    platform = "gpu"
-    device_kind = "stand-in"
-
-    def memory_stats(self):
-        return {"bytes_limit": 2**34}
 
 
 def stand_in(monkeypatch, count=1, kernels=HostKernel):

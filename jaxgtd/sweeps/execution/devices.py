@@ -62,6 +62,11 @@ def share_gpu_memory() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
+def leave_gpus_alone() -> None:
+    """Keep JAX from starting on a GPU, where even an idle process takes memory. Call this first."""
+    jax.config.update("jax_platforms", "cpu")
+
+
 def stranded_plugin() -> str | None:
     """Return a message if an upgrade of jaxlib has left JAX's CUDA plugin behind."""
     jaxlib = metadata.version("jaxlib")

@@ -20,6 +20,8 @@ _TRIAL_SECONDS = 0.15
 # Python with JAX, xarray and LLVM loaded, and how many copies of a block are alive at its peak.
 _BASE_BYTES = 500e6
 _COPIES = 4
+# With a GPU the host holds CUDA's libraries, and a block only while it is saved.
+_CUDA_BYTES, _COPIES_OF_A_GPUS = 1_500_000_000, 2
 _SOLVING_BYTES = 48  # for each number in a problem, while it is checked and solved
 _MIXING_BYTES = 96  # for each pair of states, in the dense matrices that give the mixing time
 
@@ -28,7 +30,7 @@ class Estimate(NamedTuple):
     runs: int
     updates: int
     blocks: int
-    memory_bytes: float
+    memory_bytes: float  # the host's
     disk_bytes: float
     seconds: float
 
@@ -80,18 +82,19 @@ def estimate(sweep: CheckedSweep, work: Work) -> Estimate:
         seconds += len(jobs) * _block_seconds(work.groups[each.group], jobs[0], work.device)
     tables = sum(leaf.nbytes for group in work.groups for leaf in jax.tree.leaves(group.tables))
     sizes, busy = list(map(work.block_bytes, work.jobs)), min(sweep.threads, len(work.jobs))
-    measuring = max(
-        measuring_bytes(job.runs, work.groups[job.seed_range.group].experiment.features)
-        for job in work.jobs
-    )
+    if work.device.platform == "cpu":
+        measuring = max(
+            measuring_bytes(job.runs, work.groups[job.seed_range.group].experiment.features)
+            for job in work.jobs
+        )
+        running = busy * (_COPIES * max(sizes) + measuring)
+    else:
+        running = _CUDA_BYTES + busy * _COPIES_OF_A_GPUS * max(sizes)
     return Estimate(
         runs=seeds * len(plan.cells),
         updates=seeds * sum(plan.checkpoints(cell)[-1] for cell in plan.cells),
         blocks=len(sizes),
-        memory_bytes=_BASE_BYTES
-        + _theory_bytes(plan)
-        + _COPIES * (tables + busy * max(sizes))
-        + busy * measuring,
+        memory_bytes=_BASE_BYTES + _theory_bytes(plan) + _COPIES * tables + running,
         disk_bytes=sum(sizes) + work.result_bytes,
         seconds=_wall_seconds(sweep, len(sizes), *seconds),
     )
