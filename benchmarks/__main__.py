@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks import costs, gpu_check, machine, ptx, report, speed
+from benchmarks import checkpoints, costs, gpu_check, machine, ptx, report, speed
 from benchmarks.workloads import WORKLOADS
 from jaxgtd import InputError, SweepWarning
 from jaxgtd.sweeps.execution.devices import find_devices, share_gpu_memory
@@ -20,14 +20,15 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(gpu_check.check, speed.workloads, speed.pairs, ptx.kernels, speed.runs, speed.features),
-        *(costs.threads, costs.metrics, costs.profile, costs.scaling, costs.memory, costs.start),
+        *(costs.whole, checkpoints.checkpoint, checkpoints.host),
+        *(costs.threads, costs.profile, costs.scaling, costs.memory, costs.start),
     )
 }
 _DEFAULT_SECTIONS = {
     "cpu": [name for name in SECTIONS if name != "check"],
-    "gpu": ["check", "workloads", "kernels"],
+    "gpu": ["check", "workloads", "whole", "kernels"],
 }
-_REPEATS = {"cpu": 4, "gpu": 1}  # a CPU is often shared, and a GPU seldom
+_REPEATS = {"cpu": 4, "gpu": 2}  # a CPU is often shared, and a GPU seldom
 
 
 class Settings(NamedTuple):

@@ -8,14 +8,13 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import jaxgtd
 from benchmarks.report import Table
 from benchmarks.shares import shares
 from benchmarks.timing import fastest, seconds
-from benchmarks.workloads import GRID, WORKLOADS
+from benchmarks.workloads import GRID, LARGE_GRID, TABULAR, TILES
 from jaxgtd.analysis.plots import save_figures
 from jaxgtd.analysis.summary import summarise, write_summary
 from jaxgtd.sweeps.execution.devices import cores
@@ -32,20 +31,20 @@ step_size.scale = 0.1
 """
 
 
-def _sweep(settings, updates, **changes):
-    """Return gtd2-grid with about this many updates, or far fewer in a quick run."""
+def _grid(settings, updates):
+    """Return gtd2-grid and its steps for about this many updates, or far fewer in a quick run."""
     if settings.quick:
-        return replace(GRID, seeds=64).sweep(int(updates / GRID.runs / 100), **changes)
-    return GRID.sweep(round(updates / GRID.runs), **changes)
+        return replace(GRID, seeds=64), int(updates / GRID.runs / 100)
+    return GRID, round(updates / GRID.runs)
+
+
+def _whole_sweep(settings, updates):
+    workload, steps = _grid(settings, updates)
+    return workload.whole_sweep(steps)
 
 
 def _updates(sweep):
     return sweep["steps"] * sweep["seeds"] * GRID.step_sizes
-
-
-def _as_users_do(sweep):
-    """Return the sweep with the default metrics and checkpoints."""
-    return {key: value for key, value in sweep.items() if key not in ("metrics", "checkpoints")}
 
 
 def _compared(settings, calls):
@@ -65,7 +64,8 @@ def threads(settings):
         return [Table("Two cores against one", [{"skipped": "there is only one core"}])]
     rows = []
     for updates in [5e8] if settings.quick else [5e8, 2e9]:
-        sweep, options = _sweep(settings, updates), {"engine": "fused", "device": "cpu"}
+        workload, steps = _grid(settings, updates)
+        sweep, options = workload.sweep(steps), {"engine": "fused", "device": "cpu"}
         calls = {count: (sweep, {**options, "threads": count}) for count in (1, 2)}
         one, two = (row["seconds"] for row in _compared(settings, calls))
         times = {"one thread (s)": one, "two threads (s)": two, "ratio": one / two}
@@ -80,28 +80,39 @@ def _report(folder):
         save_figures(result, folder)
 
 
-def metrics(settings):
-    bare = _sweep(settings, 1e9)
+def _whole(workload, steps, settings):
+    whole = workload.whole_sweep(steps)
     with tempfile.TemporaryDirectory() as folder:
         calls = {
-            "the last weights only": (bare, {}),
-            "the default metrics at 60 checkpoints": (_as_users_do(bare), {}),
-            "the same, saved to a folder": (_as_users_do(bare), {"out": folder, "fresh": True}),
+            "the bare loop, with one error at the end": (
+                workload.sweep(steps, metrics=["max_error"]),
+                {},
+            ),
+            "the default metrics at 60 checkpoints": (whole, {}),
+            "the same, saved to a folder": (whole, {"out": folder, "fresh": True}),
         }
         rows = _compared(settings, calls)
-        whole = rows[-1]["seconds"] + seconds(_report, folder)
-    times = {"seconds": whole, "× the first": whole / rows[0]["seconds"]}
+        reported = rows[-1]["seconds"] + seconds(_report, folder)
+    times = {"seconds": reported, "× the first": reported / rows[0]["seconds"]}
     rows.append({"sweep": "the same, with the summary and figures", **times})
-    for before, row in pairwise(rows):
-        row["added (s)"] = row["seconds"] - before["seconds"]
-        row["added share (%)"] = 100 * row["added (s)"] / row["seconds"]
-    return [Table(f"Metrics and saving, in a sweep of {_updates(bare):.0e} updates", rows)]
+    for row in rows:
+        row["million updates/s"] = workload.runs * steps / row["seconds"] / 1e6
+    return Table(f"gtd2-grid as a whole: {workload.runs:,} runs of {steps:,} steps", rows)
+
+
+def whole(settings):
+    if settings.quick:
+        return [_whole(*_grid(settings, 1e9), settings)]
+    sizes = [(GRID, 10**5)]
+    if settings.device == "gpu":
+        sizes += [(GRID, 10**6), (LARGE_GRID, 10**5)]
+    return [_whole(*size, settings) for size in sizes]
 
 
 def profile(settings):
     rows = []
     for updates in [1e9] if settings.quick else [1e9, 1e10]:
-        sweep = _as_users_do(_sweep(settings, updates))
+        sweep = _whole_sweep(settings, updates)
         jaxgtd.run({**sweep, "steps": 2}, device=settings.device)
         with tempfile.TemporaryDirectory() as folder:
             found = shares(sweep, 2, out=folder, device=settings.device)
@@ -110,7 +121,7 @@ def profile(settings):
 
 
 def scaling(settings):
-    sweep = _as_users_do(_sweep(settings, 4e7))
+    sweep = _whole_sweep(settings, 4e7)
     calls = {
         f"{sweep['seeds']:,} seeds of {sweep['steps']:,} steps": (sweep, {}),
         "ten times the steps": ({**sweep, "steps": 10 * sweep["steps"]}, {}),
@@ -133,13 +144,11 @@ def _in_a_fresh_process(sweep, device):
 
 
 def memory(settings):
-    title = "Peak memory of a fresh process that saves the default metrics at 4 checkpoints"
+    title = "Peak memory of a fresh process that saves the default metrics at 60 checkpoints"
     if not _STATUS.exists():
         return [Table(title, [{"skipped": "it needs Linux"}])]
-    # Few checkpoints, or measuring the million runs would take minutes.
-    sweeps = [_sweep(settings, updates) for updates in (1e7, 1e8, 1e9)]
-    sweeps.append(replace(GRID, seeds=10**6 // GRID.step_sizes).sweep(1000))
-    sweeps = [{**_as_users_do(sweep), "checkpoints": 4} for sweep in sweeps]
+    sweeps = [_whole_sweep(settings, updates) for updates in (1e7, 1e8, 1e9)]
+    sweeps.append(replace(GRID, seeds=10**6 // GRID.step_sizes).whole_sweep(1000))
     rows = []
     for sweep in sweeps[:1] if settings.quick else sweeps:
         found = _in_a_fresh_process(sweep, settings.device)
@@ -148,14 +157,14 @@ def memory(settings):
 
 
 def _sparse_memory(settings):
-    rows, tabular, tiles = [], *WORKLOADS[3:5]
+    rows = []
     large_tiles = {"name": "mountain_car", "basis": "tiles", "tilings": 8, "tiles": 200}
     sweeps = {
-        "Q-learning, 3,000 weights, 8,192 runs": replace(tabular, seeds=1024, step_sizes=8).sweep(
+        "Q-learning, 3,000 weights, 8,192 runs": replace(TABULAR, seeds=1024, step_sizes=8).sweep(
             10**4
         ),
-        "Q-learning, 600,000 weights, 256 runs": replace(tabular, states=10**5).sweep(10**4),
-        "SARSA with tiles, 969,624 weights, 256 runs": tiles.sweep(
+        "Q-learning, 600,000 weights, 256 runs": replace(TABULAR, states=10**5).sweep(10**4),
+        "SARSA with tiles, 969,624 weights, 256 runs": TILES.sweep(
             10**4, problem=large_tiles, metrics=["episode_length"]
         ),
     }

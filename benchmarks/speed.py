@@ -8,7 +8,7 @@ from functools import partial
 import jaxgtd
 from benchmarks.baselines import Skipped
 from benchmarks.report import Table
-from benchmarks.timing import fastest, seconds, steps_lasting, through_jaxgtd
+from benchmarks.timing import fastest, seconds, steps_lasting, through_jaxgtd, whole_sweeps
 from benchmarks.workloads import GRID, LARGE_GRID, VARIANTS, WORKLOADS, disagreement
 
 # Among some 140 means, the worst is this many standard errors off once in 10,000 times by chance.
@@ -20,6 +20,7 @@ _BASELINES = {
     "C": "c_intrinsics",
     "CUDA": "cuda_kernel",
 }
+WHOLE = "whole sweep"  # with the default engine and metrics, and 60 checkpoints
 _IN_NUMPY = ("gtd2-grid", "gtd2-seeds", "sarsa")
 
 
@@ -28,6 +29,8 @@ class Disagreement(Exception):
 
 
 def _contender(name, workload, device):
+    if name == WHOLE:
+        return whole_sweeps(workload, device=device)
     if name not in _BASELINES:
         return through_jaxgtd(workload, engine=name, device=device)
     return importlib.import_module(f"benchmarks.baselines.{_BASELINES[name]}").prepare(workload)
@@ -41,21 +44,24 @@ def race(workload, names, settings):
         began = time.perf_counter()
         try:
             contender = _contender(name, workload, settings.device)
-            weights = workload.compared(contender.run(workload.first_steps))
+            answer = contender.run(workload.first_steps)
         except Skipped as reason:
             row["million updates/s"] = f"skipped: {reason}"
             continue
         cold, warm = time.perf_counter() - began, seconds(contender.run, workload.first_steps)
-        reference = weights if reference is None else reference
-        if not (apart := disagreement(weights, reference)) <= MOST_STANDARD_ERRORS:
-            raise Disagreement(
-                f"{workload.name}: {name} is {apart:.1f} standard errors from {names[0]}."
-            )
+        if answer is not None:
+            weights = workload.compared(answer)
+            reference = weights if reference is None else reference
+            row["standard errors"] = apart = disagreement(weights, reference)
+            if not apart <= MOST_STANDARD_ERRORS:
+                raise Disagreement(
+                    f"{workload.name}: {name} is {apart:.1f} standard errors from {names[0]}."
+                )
         # jaxgtd's time includes checking and solving the problem, which a longer run dilutes.
         target = settings.seconds * (1 if name in _BASELINES else 3.5)
         steps, tried[name] = steps_lasting(contender, target, workload.first_steps, warm)
         finals[name] = partial(contender.run, steps)
-        row |= {"steps": steps, "compile (s)": max(cold - warm, 0.0), "standard errors": apart}
+        row |= {"steps": steps, "compile (s)": max(cold - warm, 0.0)}
     for name, took in fastest(finals, settings.repeats).items():
         updates = workload.runs * rows[name]["steps"]
         rows[name]["million updates/s"] = updates / min(took, tried[name]) / 1e6
@@ -80,10 +86,10 @@ def workloads(settings):
         chosen = [*WORKLOADS[:3], LARGE_GRID]  # as many as fit in five minutes
     for workload in [replace(GRID, seeds=64)] if settings.quick else chosen:
         baselines = _baselines(workload, settings.device)
-        rows = race(workload, [*baselines, "xla", "fused"], settings)
+        rows = race(workload, [*baselines, "xla", "fused", WHOLE], settings)
         details += rows.values()
         speeds = {name: row["million updates/s"] for name, row in rows.items() if "steps" in row}
-        for engine in ("fused", "xla"):
+        for engine in ("fused", WHOLE, "xla"):
             versus = {
                 f"× {name}": speeds[engine] / speeds[name] if name in speeds else "skipped"
                 for name in baselines

@@ -8,7 +8,7 @@ import jaxgtd
 
 
 class Contender(NamedTuple):
-    run: Callable  # from a count of steps to the final [step size, seed, d] estimates
+    run: Callable  # from a count of steps to the final [step size, seed, d] estimates, or None
     get_ready: Callable = lambda steps: None  # compiles or tabulates for a count of steps, untimed
 
 
@@ -17,6 +17,15 @@ def through_jaxgtd(workload, **options):
         [metric] = (sweep := workload.sweep(steps))["metrics"]
         found = jaxgtd.run(sweep, **options)[metric].isel(step=-1)
         return found.to_numpy().reshape(workload.step_sizes, workload.seeds, -1)
+
+    return Contender(run)
+
+
+def whole_sweeps(workload, **options):
+    """Return jaxgtd as a user runs it. It gives no answer to hold the others to."""
+
+    def run(steps):
+        jaxgtd.run(workload.whole_sweep(steps), **options)
 
     return Contender(run)
 

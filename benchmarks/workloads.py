@@ -67,6 +67,11 @@ class Workload:
             **changes,
         }
 
+    def whole_sweep(self, steps, **changes):
+        """Return the sweep as a user would run it: with the default metrics at 60 checkpoints."""
+        bare = self.sweep(steps)
+        return {key: bare[key] for key in bare if key not in ("metrics", "checkpoints")} | changes
+
     def compared(self, found):
         """Return what contenders must agree on, from their [step size, seed, number] answers."""
         return found
@@ -209,19 +214,21 @@ class Mdp:
 
 GRID = Workload("gtd2-grid", "gtd2", features=16, seeds=1024, step_sizes=8)
 LARGE_GRID = replace(GRID, name="gtd2-grid, 2¹⁸ runs", seeds=2**15)  # enough to fill a GPU
+TABULAR = Tabular("tabular", "q_learning", features=0, seeds=256, step_sizes=1, states=500)
+TILES = Tiles("tiles", "tiles", features=0, seeds=256, step_sizes=1)
 WORKLOADS = [
     GRID,
     Workload("gtd2-seeds", "gtd2", features=4, seeds=8192, step_sizes=1),
     Workload("sarsa", "sarsa", features=16, seeds=1024, step_sizes=8),
-    Tabular("tabular", "q_learning", features=0, seeds=256, step_sizes=1, states=500),
-    Tiles("tiles", "tiles", features=0, seeds=256, step_sizes=1),
+    TABULAR,
+    TILES,
     replace(GRID, name="gtd2-float64", dtype="float64"),
     Neural("neural", "neural", features=8, seeds=1024, step_sizes=1),
 ]
 # These are timed too, but their steps are those of `tabular`.
 VARIANTS = [
-    replace(WORKLOADS[3], name="tabular, 8 step sizes", step_sizes=8),
-    replace(WORKLOADS[3], name="tabular, 5,000 states", states=5000),
+    replace(TABULAR, name="tabular, 8 step sizes", step_sizes=8),
+    replace(TABULAR, name="tabular, 5,000 states", states=5000),
 ]
 
 

@@ -33,6 +33,11 @@ def test_a_quick_run_writes_every_section(tmp_path, capsys, monkeypatch):
     assert ratios[0]["× plain JAX"] == pytest.approx(speeds["fused"] / speeds["plain JAX"])
     for row in record["sections"]["profile"][0]["rows"]:
         assert all(0 < share < 100 for name, share in row.items() if "%" in name)
+    # Three metrics in float64, and a little more for the record of divergence.
+    in_memory, saved, *_ = (
+        row["bytes to the host"] for row in record["sections"]["host"][0]["rows"]
+    )
+    assert in_memory == pytest.approx(24 + 4 / 60) and saved > in_memory + 500 / 60
     assert "| gtd2-grid | fused |" in capsys.readouterr().out
     assert (tmp_path / "throughput.png").read_bytes().startswith(b"\x89PNG")
 
