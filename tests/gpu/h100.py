@@ -41,7 +41,7 @@ def programs(sweep, device):
     def compile_here(name):
         def compiled(_, function, *example, **__):
             found[name] = compile_for(device, function, *example)
-            return lambda *_: None
+            return lambda *_: (None, None)
 
         return compiled
 
