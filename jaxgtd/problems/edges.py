@@ -11,20 +11,12 @@ from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays
 from jaxgtd.problems.arrays import Floats, Ints, Mask
-from jaxgtd.values import canonical, count, shown
+from jaxgtd.values import count
 
 STATE_FIRST, ACTION_FIRST = "state_first", "action_first"
 _SHAPES = {
     STATE_FIRST: "[S, A, S] (state, action, next state)",
     ACTION_FIRST: "[A, S, S] (action, state, next state)",
-}
-# The columns of a table of edges, each with the other headings that it goes by.
-_COLUMNS = {
-    "state": ("s", "from", "source"),
-    "action": ("a",),
-    "next_state": ("next", "nextstate", "next_s", "s_next", "s'", "to"),
-    "probability": ("p", "prob"),
-    "reward": ("r",),
 }
 
 
@@ -114,6 +106,11 @@ def _pair_rows(name: str, value: Any, layout: str) -> tuple[sparse.csr_array, Si
         other, hint = ACTION_FIRST if by_state else STATE_FIRST, ""
         if len(shape) == 3 and states in shape[:2]:
             hint = f' This looks like {_SHAPES[other]}: set layout = "{other}".'
+        if len(shape) == 2:
+            hint = (
+                " If each row is a state-action pair, as in QuantEcon, give them as `edges`: rows "
+                "of state, action, next state, probability and reward."
+            )
         raise InputError(
             f"{name} has shape {list(shape)}, but must be {_SHAPES[layout]}, or [S, S] with no "
             f"actions.{hint}"
@@ -142,41 +139,8 @@ def from_matrix(transitions: Any, layout: str | None, notes: list[str]) -> tuple
     return edges, sizes, found
 
 
-def _column_name(heading: Any) -> str | None:
-    word = canonical(heading).replace(" ", "_")
-    return next((name for name, others in _COLUMNS.items() if word in (name, *others)), None)
-
-
-def by_headings(frame: Any) -> Any:
-    """Return a pandas table's columns in the order of `edges`, going by their headings."""
-    names, found = list(map(_column_name, frame.columns)), dict[str, Any]()
-    for heading, name in zip(frame.columns, names, strict=True):
-        if name is None and set(_COLUMNS) <= set(names):
-            continue  # it cannot be a misspelling, so it holds remarks
-        if name is None or name in found:
-            raise InputError(
-                f"the column {shown(heading)} is {'repeated' if name else 'not known'}. The first "
-                f"row must name the columns: {', '.join(_COLUMNS)}."
-            )
-        found[name] = heading
-    if missing := [name for name in ("state", "next_state", "probability") if name not in found]:
-        raise InputError(f'there is no column "{missing[0]}".')
-    table = frame[[found[name] for name in _COLUMNS if name in found]]
-    if "action" not in found:
-        table.insert(1, "action", 0)
-    return table
-
-
 def from_list(edges: Any) -> tuple[Edges, Sizes, bool]:
     """Return edges from rows (state, action, next, probability[, reward]), and if they pay."""
-    if hasattr(edges, "columns"):
-        try:
-            edges = by_headings(edges)
-        except InputError:
-            # With other headings the columns count in their order, unless one says otherwise.
-            pairs = zip(edges.columns, _COLUMNS, strict=False)
-            if any(_column_name(heading) not in (None, due) for heading, due in pairs):
-                raise
     table = arrays.shaped("edges", edges, {"[edges, 4]": (None, 4), "[edges, 5]": (None, 5)})
     state, next_state = (arrays.indices("edges", table[:, i], limits.STATES) for i in (0, 2))
     action = arrays.indices("edges", table[:, 1], limits.ACTIONS)

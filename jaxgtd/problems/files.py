@@ -16,9 +16,9 @@ from numpy.lib import format as npy
 
 from jaxgtd import limits
 from jaxgtd.errors import InputError, located
-from jaxgtd.problems.edges import by_headings
+from jaxgtd.problems.edge_tables import columns_of
 from jaxgtd.problems.finite import finite_problem
-from jaxgtd.values import count, settings, shown
+from jaxgtd.values import count, settings
 
 FORMAT_VERSION = 1
 KEYS = tuple(inspect.signature(finite_problem).parameters)
@@ -71,8 +71,8 @@ def read_array(path: Path) -> np.ndarray:
         return _read_npy(file)
 
 
-def read_edges(path: Path) -> np.ndarray:
-    """Return the rows of a CSV file of edges. Its first row names the columns."""
+def read_edges(path: Path) -> Any:
+    """Return a CSV file of edges as a pandas table. Its first row names the columns."""
     import pandas
 
     with reading(path, "CSV"):
@@ -82,19 +82,11 @@ def read_edges(path: Path) -> np.ndarray:
         )
         if not isinstance(frame.index, pandas.RangeIndex):
             raise InputError("its rows have more columns than its first row names.")
-        # pandas saves its row numbers under no heading, and a spreadsheet saves empty rows.
-        table = by_headings(
-            frame.loc[:, ~frame.columns.str.startswith("Unnamed")].dropna(how="all")
-        )
-        numbers = table.apply(pandas.to_numeric, errors="coerce")
-        for row, column in np.argwhere(numbers.isna().to_numpy())[:1]:
-            entry = table.iat[row, column]
-            raise InputError(
-                f"row {table.index[row] + 1} under the headings has "
-                f"{shown(entry) if isinstance(entry, str) else 'nothing'} as its "
-                f"{table.columns[column]}. Write a number, with a point for decimals."
-            )
-        return table.to_numpy(float)
+        unnamed = list(frame.columns) == list(map(str, range(frame.shape[1])))
+        if pandas.to_numeric(frame.columns[:1], errors="coerce").notna().any() and not unnamed:
+            raise InputError("its first row must name the columns: state, next_state and so on.")
+        columns_of(frame, [])  # here a fault's message names the file
+        return frame
 
 
 def _read_npz(path: Path) -> dict[str, Any]:

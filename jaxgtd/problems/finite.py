@@ -10,7 +10,9 @@ from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays, gym_tables
 from jaxgtd.problems.arrays import Floats, Ints, Mask
+from jaxgtd.problems.edge_tables import columns_of
 from jaxgtd.problems.edges import Edges, lazier, reached
+from jaxgtd.problems.labels import aligned
 from jaxgtd.problems.moves import Moves, checked_moves
 from jaxgtd.values import count, number
 
@@ -169,7 +171,8 @@ def finite_problem(
         rewards: [S], [S, A], or shaped like `transitions`. −inf marks an action as not allowed.
         discount: From 0 to 1. At 1, episodes must end.
         edges: In place of `transitions`, rows of state, action, next state, probability and
-            optionally reward. A pair with no row is not allowed.
+            optionally reward. A pair with no row is not allowed. A pandas table is read by its
+            headings, and may have a column `terminated`.
         features: [S, d]; by default one-hot.
         action_features: [S, A, d], for control; by default `features` in a block for each action.
         behaviour: [S, A] probabilities of the policy that acts; by default uniform.
@@ -186,21 +189,40 @@ def finite_problem(
     2
     """
     keys = dict(locals())
-    if gym_tables.is_table(transitions):
-        return finite_problem(**gym_tables.from_table(transitions, keys))
     notes: list[str] = []
+    keys = aligned(keys, notes)
+    if gym_tables.is_table(transitions):
+        keys = gym_tables.from_table(transitions, keys, notes)
+    elif hasattr(edges, "columns"):
+        keys = _from_headed_table(keys, notes)
+    return _checked(keys, notes)
+
+
+def _from_headed_table(keys: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    columns = columns_of(keys["edges"], notes)
+    ends = columns.pop("terminated", None)
+    rows = np.stack(list(columns.values()), axis=1)
+    if ends is None:
+        return keys | {"edges": rows}
+    goes_on = (ends == 0) | (columns["state"] != columns["next_state"])
+    return gym_tables.with_endings(keys, rows, ends > 0, columns["state"][goes_on])
+
+
+def _checked(keys: dict[str, Any], notes: list[str]) -> FiniteProblem:
+    discount, target, initial_weights = keys["discount"], keys["target"], keys["initial_weights"]
+    features, action_features = keys["features"], keys["action_features"]
     moves = checked_moves(keys, notes)
     live, (states, actions) = moves.live, moves.allowed.shape
     if discount is None:
         raise InputError("discount is missing. Give it in the problem file or under [problem].")
-    acting = _policy("behaviour", behaviour, moves, notes)
+    acting = _policy("behaviour", keys["behaviour"], moves, notes)
     judged = acting if target is None else _policy("target", target, moves, notes)
     if (unseen := np.argwhere((judged > 0) & (acting == 0))).size:
         raise InputError(
             f"in state {unseen[0, 0]} the target takes action {unseen[0, 1]}, which the behaviour "
             "never does, so its value cannot be learnt."
         )
-    scale = number("feature_scale", feature_scale, above=0)
+    scale = number("feature_scale", keys["feature_scale"], above=0)
     if scale != 1 and features is None and (action_features is None or states <= limits.FEATURES):
         features = np.eye(count("the number of features", states, most=limits.FEATURES))
     pair_shape = {"[S, A, d]": (states, actions, None)}
@@ -213,14 +235,14 @@ def finite_problem(
         ),
         behaviour=acting,
         target=judged,
-        initial=_initial(initial, live, notes),
+        initial=_initial(keys["initial"], live, notes),
         initial_weights=(
             None if initial_weights is None else arrays.vector("initial_weights", initial_weights)
         ),
         notes=tuple(notes),
         given_allowed=None if moves.allowed.all() else moves.allowed,
     )
-    return adjusted(problem, discount, laziness)
+    return adjusted(problem, discount, keys["laziness"])
 
 
 def adjusted(problem: FiniteProblem, discount: Any, laziness: Any) -> FiniteProblem:

@@ -10,10 +10,18 @@ import numpy as np
 from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays
+from jaxgtd.problems.arrays import Floats, Mask
 from jaxgtd.problems.edges import reached
+from jaxgtd.problems.moves import live_states
 from jaxgtd.values import choice, shown
 
 _FORM = "a Gymnasium table has P[state][action] = [(probability, next state, reward, terminated)]"
+_BY_STATE = ("rewards", "features", "action_features", "behaviour", "target", "initial", "allowed")
+# These wrappers check, record or draw. A time limit is not part of the MDP.
+_HARMLESS = (
+    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset"),
+    *("RecordEpisodeStatistics", "RecordVideo", "RenderCollection", "HumanRendering"),
+)
 
 
 def is_table(value: Any) -> bool:
@@ -80,36 +88,69 @@ def _moves(table: Any) -> np.ndarray:
     return moves[moves[:, 3] != 0]
 
 
-def from_table(source: Any, keys: Mapping[str, Any]) -> dict[str, Any]:
+def _unwrapped(source: Any) -> Any:
+    """Return the bare environment. A wrapper may change what the table says, so few are passed."""
+    bare = getattr(source, "unwrapped", source)
+    while source is not bare and hasattr(source, "env"):
+        kind = type(source)
+        if kind.__name__ not in _HARMLESS or not kind.__module__.startswith("gym"):
+            raise InputError(
+                f"the wrapper {kind.__name__} acts outside the environment's transition table. "
+                "Make the same change in the table, env.unwrapped.P, and give that."
+            )
+        source = source.env
+    return bare
+
+
+def from_table(source: Any, keys: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
     """Return the keys of a problem file, with a table or an environment's put in as `edges`."""
-    if keys.get("rewards") is not None:
+    if keys["rewards"] is not None:
         raise InputError("rewards are given twice: a Gymnasium table holds its own.")
-    environment = getattr(source, "unwrapped", source)
-    moves, keys = _moves(getattr(environment, "P", source)), dict(keys)
-    state, following = (arrays.indices("the table", moves[:, i], limits.STATES) for i in (0, 2))
-    states, ends = int(max(state.max(), following.max())) + 1, moves[:, 5] > 0
-    if keys.get("initial") is None:
-        keys["initial"] = getattr(environment, "initial_state_distrib", None)
-    if keys["initial"] is None:
-        keys["initial"] = getattr(environment, "isd", None)  # its name in Gym
-    has_row = np.isin(np.arange(states), state)
-    if keys["initial"] is None:
-        start = has_row & ~np.isin(np.arange(states), following[ends])
-    else:
+    if keys["edges"] is not None:
+        raise InputError("transitions and edges are both given. Keep one.")
+    environment = _unwrapped(source)
+    moves, keys = _moves(getattr(environment, "P", source)), {**keys, "transitions": None}
+    for name in ("initial_state_distrib", "isd"):  # its names in Gymnasium and in Gym
+        if keys["initial"] is None:
+            keys["initial"] = getattr(environment, name, None)
+    state, following, ends = moves[:, 0], moves[:, 2], moves[:, 5] > 0
+    found = with_endings(keys, moves[:, :5], ends, np.setdiff1d(state, following[ends]))
+    dropped = np.intersect1d(found["terminal"], state[state != following])
+    if keys["initial"] is None and dropped.size:
+        notes.append(
+            f"state {dropped[0]:g} counts as terminal, since only moves that end an episode enter "
+            "it, and its own moves are not used. If episodes can start there, give `initial`."
+        )
+    return found
+
+
+def with_endings(
+    keys: Mapping[str, Any], rows: Floats, ends: Mask, starts: Floats
+) -> dict[str, Any]:
+    """Return the keys with `rows` as the edges, and terminal states where moves end an episode.
+
+    A state that episodes both end in and pass through stays an ordinary one, and the moves that end
+    there go to an extra terminal state. Episodes begin in `starts`, unless `initial` is given.
+    """
+    keys = dict(keys)
+    state, following = (arrays.indices("the table", rows[:, i], limits.STATES) for i in (0, 2))
+    states = int(max(state.max(), following.max())) + 1
+    every = np.arange(states)
+    has_row, start = np.isin(every, state), np.isin(every, starts)
+    if keys["initial"] is not None:
         start = arrays.shaped("initial", keys["initial"], {"[S]": (states,)}) > 0
-    # The table flags moves, not states. A state that episodes both end in and pass through stays
-    # an ordinary one, and the moves that end there go to an extra terminal state.
     passed = reached(state[~ends], following[~ends], start if start.any() else has_row) & has_row
-    terminal = ~has_row | (np.isin(np.arange(states), following[ends]) & ~passed)
-    terminals = np.flatnonzero(terminal).tolist()
+    terminals = np.flatnonzero(~has_row | (np.isin(every, following[ends]) & ~passed))
     if (redirected := ends & passed[following]).any():
-        moves[redirected, 2] = states
-        terminals.append(states)
-        for name in ("features", "action_features", "behaviour", "target", "initial", "allowed"):
-            if keys.get(name) is not None:
-                rows = arrays.numeric(name, keys[name])
-                extra = rows.shape[:1] == (states,)
-                keys[name] = np.concatenate([rows, np.zeros_like(rows[:1])]) if extra else rows
-    if keys.get("terminal") is None:
-        keys["terminal"] = terminals
-    return keys | {"edges": moves[:, :5], "transitions": None}
+        rows[redirected, 2] = states
+        terminals = np.append(terminals, states)
+        for name in _BY_STATE:
+            if keys[name] is not None:
+                table = arrays.numeric(name, keys[name])
+                if table.shape[:1] == (states,):
+                    keys[name] = np.concatenate([table, np.zeros_like(table[:1])])
+    if keys["terminal"] is not None:
+        terminals = np.union1d(
+            terminals, np.flatnonzero(~live_states(keys["terminal"], states + 1))
+        )
+    return keys | {"edges": rows, "terminal": terminals}

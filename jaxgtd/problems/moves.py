@@ -26,7 +26,7 @@ class Moves(NamedTuple):
     allowed: Mask  # [S, A]; all true in a terminal state
 
 
-def _live_states(terminal: Any, states: int) -> Mask:
+def live_states(terminal: Any, states: int) -> Mask:
     live = np.ones(states, bool)
     if terminal is not None:
         listed = np.atleast_1d(arrays.numeric("terminal", terminal))
@@ -77,10 +77,25 @@ def _paying_edges(keys: dict[str, Any], notes: list[str]) -> tuple[Edges, Sizes,
     return edges, sizes, barred
 
 
+def _note_unpaid(rewards: Any, live: Mask, sizes: Sizes, notes: list[str]) -> None:
+    """Rewards by state are paid on leaving it, and no run leaves a terminal state."""
+    by_state = [(sizes.states,), sizes[:2]] if sizes.has_actions else [(sizes.states,)]
+    if rewards is None or shape_of("rewards", rewards) not in by_state:
+        return
+    table = arrays.numeric("rewards", rewards).reshape(sizes.states, -1)
+    if (unpaid := np.flatnonzero(~live & (np.isfinite(table) & (table != 0)).any(axis=1))).size:
+        notes.append(
+            f"the reward of terminal state {unpaid[0]} is never paid, since a state's reward is "
+            "paid on leaving it. To pay it on arrival, give rewards the shape of transitions, and "
+            "add it to each move into that state."
+        )
+
+
 def checked_moves(keys: dict[str, Any], notes: list[str]) -> Moves:
     """Return the moves of a problem file's `keys`, with probabilities that sum to 1."""
     edges, sizes, barred = _paying_edges(keys, notes)
-    live, offered = _live_states(keys["terminal"], sizes.states), np.zeros(sizes[:2], bool)
+    live, offered = live_states(keys["terminal"], sizes.states), np.zeros(sizes[:2], bool)
+    _note_unpaid(keys["rewards"], live, sizes, notes)
     wanted = _allowed_by(keys["allowed"], sizes) & ~barred & live[:, None]
     edges = edges.take(wanted[edges.state, edges.action] & (edges.probability != 0))
     offered[edges.state, edges.action] = True
