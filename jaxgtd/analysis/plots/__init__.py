@@ -3,6 +3,7 @@
 `save_figures` saves all that suit a result. Each `plot_` function draws on the axes that it is
 given, and returns them. Without `ax` it makes a figure of its own, which
 `ax.figure.savefig(path)` saves with its fonts embedded. Bands are 95% intervals.
+matplotlib draws their texts itself, even under `text.usetex`.
 """
 
 from jaxgtd.analysis.plots.figures import save_figures

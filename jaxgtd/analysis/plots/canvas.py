@@ -9,8 +9,10 @@ import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis, XAxis
+from matplotlib.backend_bases import RendererBase
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from jaxgtd.analysis.plots.names import wrapped
@@ -26,8 +28,21 @@ _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 _SAVING: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": "jaxgtd"}
 
 
+def without_latex(artist: Artist) -> None:
+    """Have matplotlib itself draw an artist's texts, whatever `text.usetex` says.
+
+    LaTeX refuses characters such as θ and ⁴, and would read a user's labels as code.
+    """
+    for text in artist.findobj(Text):
+        text.set_usetex(False)
+
+
 class PaperFigure(Figure):
     """A figure that embeds TrueType fonts, and leaves matplotlib's settings as they were."""
+
+    def draw(self, renderer: RendererBase) -> None:
+        without_latex(self)
+        super().draw(renderer)
 
     def savefig(self, *arguments: Any, **options: Any) -> None:
         with matplotlib.rc_context(_SAVING):

@@ -1,9 +1,11 @@
 """Plots that draw on the axes that they are given, and return them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec
 
+import matplotlib
 import numpy as np
 import xarray as xr
 from matplotlib.artist import Artist
@@ -44,8 +46,24 @@ from jaxgtd.errors import InputError, suggestion
 _MOST_CURVES = 200
 
 Labelling = Mapping[Any, str] | None
+_Arguments = ParamSpec("_Arguments")
 
 
+def _in_plain_text(plot: Callable[_Arguments, Axes]) -> Callable[_Arguments, Axes]:
+    """Keep the texts that a plot writes from LaTeX. The user's own, such as a title, stay."""
+
+    @wraps(plot)
+    def plain(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Axes:
+        with matplotlib.rc_context({"text.usetex": False}):
+            ax = plot(*arguments, **options)
+        canvas.without_latex(ax.xaxis)
+        canvas.without_latex(ax.yaxis)
+        return ax
+
+    return plain
+
+
+@_in_plain_text
 def plot_curves(
     errors: Any,
     ax: Axes | None = None,
@@ -98,6 +116,7 @@ def plot_curves(
     return ax
 
 
+@_in_plain_text
 def plot_ratio(
     errors: Any,
     reference: Any,
@@ -120,6 +139,7 @@ def plot_ratio(
     return _draw(ax, curves, frame._replace(y_label=f"{frame.y_label} / reference"), names, label)
 
 
+@_in_plain_text
 def plot_sensitivity(
     errors: Any,
     ax: Axes | None = None,
@@ -152,6 +172,7 @@ def plot_sensitivity(
     return _draw(ax, lines, frame, names, label)
 
 
+@_in_plain_text
 def plot_heat_map(
     errors: Any,
     x: str,
@@ -196,6 +217,7 @@ def plot_heat_map(
     return ax
 
 
+@_in_plain_text
 def plot_qq(
     weights: Any, ax: Axes | None = None, *, steps: Any = None, labels: Labelling = None
 ) -> Axes:
