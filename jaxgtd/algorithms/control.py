@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxgtd import kernels
 from jaxgtd.algorithms.base import PLAIN_STEPS, Incremental, State
+from jaxgtd.algorithms.step_size import StepSize
 from jaxgtd.kernels.td import td_increment
 from jaxgtd.kernels.transition import Scalar, Transition, Vector, dot
 from jaxgtd.values import choice, number, set_fields
@@ -23,12 +24,19 @@ POLICIES: dict[str, Callable[..., Array]] = {
 }
 # Acts by the problem's own fixed behaviour, whatever the weights.
 BEHAVIOUR = "behaviour"
-_POLICY_SETTINGS = ("inverse_temperature", "epsilon", "omega")
+_POLICY_SETTINGS = {
+    "inverse_temperature": {"least": 0},
+    "epsilon": {"least": 0, "most": 1},
+    "omega": {"above": 0},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Control(Incremental):
-    """`policy` is a name, or any function from action values to probabilities."""
+    """`policy` is a name, or any function from action values to probabilities.
+
+    Each of the policy's settings is a number, or a `StepSize` for one that changes with time.
+    """
 
     policy: str | Callable[[Array], Array] = "softmax"
     inverse_temperature: float = 1.0
@@ -44,12 +52,11 @@ class Control(Incremental):
         super().__post_init__()
         if not callable(self.policy):
             set_fields(self, policy=choice("policy", self.policy, [*POLICIES, BEHAVIOUR]))
-        set_fields(
-            self,
-            inverse_temperature=number("inverse_temperature", self.inverse_temperature, least=0),
-            epsilon=number("epsilon", self.epsilon, least=0, most=1),
-            omega=number("omega", self.omega, above=0),
-        )
+        for name, ends in _POLICY_SETTINGS.items():
+            if isinstance(value := getattr(self, name), StepSize):
+                number(f"{name} at the first step", value(jnp.int32(0)), **ends)
+            else:
+                set_fields(self, **{name: number(name, value, **ends)})
 
     def _policy_settings(self) -> list[str]:
         if callable(self.policy) or self.policy == BEHAVIOUR:
@@ -90,6 +97,8 @@ class Control(Incremental):
         if callable(self.policy):
             stated = getattr(self.policy, "lipschitz", None)
             return None if stated is None else float(stated(feature_spread))
+        if type(self).policy_probabilities is not Control.policy_probabilities:
+            return None
         softmax = float(kernels.softmax_lipschitz(self.inverse_temperature, feature_spread))
         known = {
             "softmax": softmax,

@@ -6,6 +6,7 @@
 import dataclasses
 import inspect
 import math
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -14,14 +15,15 @@ import numpy as np
 from jax import Array
 
 from jaxgtd.algorithms.step_size import StepSize
-from jaxgtd.errors import InputError, suggestion
+from jaxgtd.errors import InputError, is_ours, suggestion
 from jaxgtd.kernels.transition import Scalar, Transition
 from jaxgtd.values import canonical, number, shown
 
 Matrices = tuple[np.ndarray, np.ndarray]
 
 _BOOTSTRAPS = ("sampled", "expected", "greedy")
-# Overriding one of these changes the update, and so outdates what a parent class says of it.
+_ACTING = {"act", "policy_probabilities", "_policy_settings", "_acting_weights"}
+# Overriding one of these may use the weights in a way that sparse ones do not allow.
 _UPDATING = {"init", "update", "estimate", "_increments", "_step_sizes", "_moved", "_remember"}
 
 
@@ -127,6 +129,14 @@ def _stated(learner: Any, members: Collection[str], unless: Collection[str]) -> 
     return None
 
 
+def _overridden(learner: Any) -> set[str]:
+    """Return what two of a learner's classes both define, but for settings and Python's names."""
+    uses = Counter(name for kind in type(learner).__mro__ for name in vars(kind))
+    names = {name for name, count in uses.items() if count > 1}
+    settings = {field.name for field in dataclasses.fields(learner)}
+    return {name for name in names - settings if not name.startswith(("__", "_abc"))}
+
+
 @dataclass(frozen=True)
 class Traits:
     """What a learner declares. Up to `published_as`, these are its attributes of the same names."""
@@ -178,9 +188,12 @@ class Traits:
         opted_in = _stated(learner, ["takes_sparse_features"], {*_UPDATING, "act", "auxiliary"})
         if not opted_in:
             found.pop("takes_sparse_features", None)
-        if not _stated(learner, ["policy_probabilities"], unless=["act"]):
+        # Whatever a subclass overrides may change the update, and so outdate its parent's theory.
+        updating = _overridden(learner) - {*_ACTING, "lipschitz", "takes_sparse_features"}
+        acting = ["act"] if found.get("policy") == "behaviour" else _ACTING
+        if not all(is_ours(getattr(type(learner), name, None)) for name in acting):
             found.pop("policy", None)
-        method = _stated(learner, ["published_as"], unless=_UPDATING)
+        method = _stated(learner, ["published_as"], unless=updating)
         return cls(
             **found,
             published_as=learner.published_as if method else None,
@@ -189,5 +202,5 @@ class Traits:
             has_auxiliary=callable(getattr(learner, "auxiliary", None)),
             has_auxiliary_matrix=isinstance(learner, TwoVectorLearner),
             folds_sums=isinstance(learner, SummingLearner),
-            states_theory=_stated(learner, ["linear_form", "sample_matrices"], unless=_UPDATING),
+            states_theory=_stated(learner, ["linear_form", "sample_matrices"], unless=updating),
         )

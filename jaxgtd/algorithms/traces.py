@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -32,3 +33,22 @@ def extended(
         return None
     vector = accumulate_trace(trace.vector, transition, trace.discount * trace_decay, emphasis)
     return Trace(vector, jnp.asarray(transition.discount, vector.dtype))
+
+
+def _is_trace(node: Any) -> bool:
+    return isinstance(node, Trace)
+
+
+def holds_trace(state: Any) -> bool:
+    return any(map(_is_trace, jax.tree.leaves(state, _is_trace)))
+
+
+def cut_traces(state: Any, ended: Array) -> Any:
+    """Return a learner's state, with its traces left behind if the episode has ended."""
+
+    def cut(node: Any) -> Any:
+        return (
+            node._replace(discount=jnp.where(ended, 0, node.discount)) if _is_trace(node) else node
+        )
+
+    return jax.tree.map(cut, state, is_leaf=_is_trace)

@@ -66,10 +66,13 @@ def stages_of(program: Program, inputs: Inputs, carry: Carry) -> Stages | str:
     run = one_run(inputs, carry)
 
     def attempt() -> Stages | str:
+        traced = trace(program, run)
         try:
-            return lower(trace(program, run))
+            return lower(traced)
         except Unsupported as cause:
             return str(cause)
+        except Exception as error:  # a case that no rule foresaw. The xla engine still serves.
+            return f"could not be lowered ({type(error).__name__}: {str(error)[:200]})"
 
     return _lowered.get((signature(run), program), attempt)
 

@@ -46,10 +46,10 @@ class Spread:
     array: Any
     shape: tuple[int, ...]
 
-    @staticmethod
-    def common(array: Any) -> "Spread":
+    @classmethod
+    def common(cls, array: Any) -> "Spread":
         axis = _axis(jnp.shape(array))
-        return Spread(lax.expand_dims(array, (axis, axis + 1)), jnp.shape(array))
+        return cls(lax.expand_dims(array, (axis, axis + 1)), jnp.shape(array))
 
     @staticmethod
     def of(array: Any) -> "Spread":
@@ -79,6 +79,20 @@ class Spread:
         return Spread(
             lax.broadcast_in_dim(source, (*shape[:at], *runs, *shape[at:]), places), shape
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Converted(Spread):
+    """Truth values as numbers. XLA makes a product with them a choice, so that False × NaN is 0.
+
+    It does so only if no broadcast comes between, and batching adds some.
+    """
+
+    truth: Spread
+
+
+class _Constant(Spread):
+    """A value that XLA works out as it compiles. A mask of these stays a product."""
 
 
 def _mapped(equation: Any, args: list[Spread], runs: Runs) -> list[Array]:
@@ -117,7 +131,15 @@ def _apply(equation: Any, args: list[Spread], branching: bool) -> list[Spread]:
     runs = np.broadcast_shapes((1, 1), *(arg.runs for arg in args))
     shapes = [var.aval.shape for var in equation.outvars]
     if name in tracing.CALLS:
-        return batched(params[tracing.CALLS[name]], args, branching)
+        return _evaluated(params[tracing.CALLS[name]], args, branching)
+    if all(isinstance(arg, _Constant) for arg in args):
+        return list(map(_Constant, _mapped(equation, args, runs), shapes))
+    if name == "convert_element_type" and args[0].array.dtype == bool:
+        return [_Converted(args[0].array.astype(params["new_dtype"]), shapes[0], args[0])]
+    for mask, other in (args, args[::-1]) if name == "mul" else ():
+        if isinstance(mask, _Converted) and mask.shape == shapes[0]:
+            truth, values = (each.over(runs, shapes[0]).array for each in (mask.truth, other))
+            return [Spread(lax.select(truth, values, jnp.zeros_like(values)), shapes[0])]
     if name in _ELEMENTWISE:
         arrays = (arg.over(runs, shapes[0]).array for arg in args)
         return [Spread(equation.primitive.bind(*arrays, **params), shapes[0])]
@@ -131,12 +153,16 @@ def _apply(equation: Any, args: list[Spread], branching: bool) -> list[Spread]:
 
 def batched(jaxpr: Any, args: Sequence[Spread], branching: bool) -> list[Spread]:
     """Evaluate one run's jaxpr for every run. Without `branching`, a `cond` becomes a select."""
-    values = {var: Spread.common(value) for var, value in tracing.constants(jaxpr)}
+    return [Spread(each.array, each.shape) for each in _evaluated(jaxpr, args, branching)]
+
+
+def _evaluated(jaxpr: Any, args: Sequence[Spread], branching: bool) -> list[Spread]:
+    values = {var: _Constant.common(value) for var, value in tracing.constants(jaxpr)}
     values.update(zip(jaxpr.invars, args, strict=True))
 
     def read(var: Any) -> Spread:
         literal: bool = isinstance(var, Literal)
-        return Spread.common(jnp.asarray(var.val, var.aval.dtype)) if literal else values[var]
+        return _Constant.common(jnp.asarray(var.val, var.aval.dtype)) if literal else values[var]
 
     for equation in jaxpr.eqns:
         results = _apply(equation, [read(var) for var in equation.invars], branching)

@@ -1,5 +1,7 @@
 """Compiling a JAX function for one device, with the options that suit a block of runs."""
 
+import functools
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +21,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
 }
 
+_lapack = threading.Lock()
+
 
 def compile_for(
     device: jax.Device,
@@ -36,7 +40,20 @@ def compile_for(
     # A GPU's default precision in a matrix product is lower than float32's.
     with jax.default_matmul_precision("highest"):
         jitted = jax.jit(function, donate_argnums=donated, out_shardings=here)
-        return jitted.lower(*shapes).compile(options)
+        lowered = jitted.lower(*shapes)
+    compiled = lowered.compile(options)
+    if device.platform == "cpu" and "@lapack_" in lowered.as_text():
+        return functools.partial(_one_at_a_time, compiled)
+    return compiled
+
+
+def _one_at_a_time(compiled: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+    """A batch of LAPACK calls holds one of XLA's threads, and waits for the others to help it.
+
+    With as many such batches as threads, all would wait for ever.
+    """
+    with _lapack:
+        return jax.block_until_ready(compiled(*arguments))
 
 
 def compile_or_borrow_host(

@@ -68,6 +68,8 @@ def _lines(jaxpr: Any, coarse: bool, with_values: bool = True) -> Iterator[str]:
             raise Opaque
         kept = [tracing.CALLS[name]] if name in tracing.CALLS else sorted(params)
         settings = [_parameter(params[key], coarse) for key in kept]
+        if name.startswith("random_") and not jax.threefry_partitionable.value:
+            settings.append("the earlier stream of bits")
         results = [str(var.aval) for var in equation.outvars]
         yield f"{name}{operands(equation.invars)}{settings}{results}"
         for var in equation.outvars:

@@ -9,14 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxgtd.engines.jax_state import flags
 from jaxgtd.engines.program import PyTree
 
 
 def signature(tree: PyTree) -> Hashable:
-    """Return what a trace of `tree` depends on: its structure, shapes and types."""
+    """Return what a trace of `tree` depends on: its structure, shapes and types, and flags."""
     leaves, structure = jax.tree.flatten(tree)
     kinds = tuple((np.shape(leaf), np.result_type(getattr(leaf, "dtype", leaf))) for leaf in leaves)
-    return structure, kinds, jax.enable_x64.value
+    return structure, kinds, jax.enable_x64.value, flags()
 
 
 class Recent:

@@ -56,7 +56,7 @@ def with_numbers_apart(jaxpr: Any) -> Partial:
             form = form_digest(jaxpr)
     pairs = [*tracing.constants(jaxpr), *((var, var.val) for var in _literals(jaxpr))]
     numbers = [
-        value if isinstance(value, jax.Array) else np.asarray(value, var.aval.dtype)
+        value if isinstance(value, jax.Array) else np.array(value, var.aval.dtype)
         for var, value in pairs
     ]
     return Partial(_Template(form, jaxpr), numbers)

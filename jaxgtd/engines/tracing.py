@@ -1,4 +1,4 @@
-"""Getting a program's jaxprs from JAX. Every difference between JAX's versions is in this file."""
+"""Getting a program's jaxprs from JAX, in the same form on every version of it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
-import jax
 import numpy as np
+from jax import Array
 
 from jaxgtd.algorithms import StepSize
 from jaxgtd.algorithms.protocols import Traits
-from jaxgtd.errors import InputError, Unavailable
+from jaxgtd.engines import jax_state
+from jaxgtd.errors import InputError, Unavailable, is_ours
 from jaxgtd.experiments.program import Step
 from jaxgtd.problems.arrays import Floats
 from jaxgtd.samplers.source import Sampling
@@ -36,6 +37,7 @@ class Shared:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Any] = {}
+        self.flags = jax_state.flags()  # as they were where the sweep was asked for
 
     def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
         if key not in self._known:
@@ -76,6 +78,11 @@ class Algorithm:
         """The fields that hold a step size of their own."""
         own = {f.name: getattr(self.learner, f.name) for f in dataclasses.fields(self.learner)}
         return {name: value for name, value in own.items() if isinstance(value, StepSize)}
+
+    @property
+    def changing_fields(self) -> list[str]:
+        """The fields that follow a schedule, but for the second step size, which theory knows."""
+        return [name for name in self.schedules if name != "second_step_size"]
 
     def for_horizon(self, steps: int) -> "Algorithm":
         """Return the algorithm with the horizon's factor moved into its own schedules."""
@@ -158,7 +165,8 @@ class Experiment:
         return self.shared.once(key, compute)
 
     def precision(self) -> Any:
-        return jax.enable_x64(self.dtype == "float64")
+        """Return the context in which to trace the step, on any thread."""
+        return jax_state.with_flags(self.shared.flags, self.dtype == "float64")
 
     # The simulation.
 
@@ -168,6 +176,11 @@ class Experiment:
         raise NotImplementedError
 
     @property
+    def weight_labels(self) -> dict[str, list[int]]:
+        """The state or the action that each weight belongs to, where it has one."""
+        return {}
+
+    @property
     def step(self) -> Step:
         raise NotImplementedError
 
@@ -175,6 +188,15 @@ class Experiment:
     def has_sparse_features(self) -> bool:
         """Whether the problem's features are sparse, even if the learner takes dense ones."""
         return False
+
+    @property
+    def cuts_traces(self) -> bool:
+        """Whether an episode can end with a discount that would carry a trace into the next."""
+        return False
+
+    @property
+    def reads_step_size(self) -> bool:
+        return self.traits.has_step_size
 
     @property
     def initial_weights(self) -> Floats:
@@ -222,6 +244,11 @@ class Experiment:
 
     def game(self, error: str, solution: Any) -> Any:
         raise Unavailable(f"{self.algorithm.name} has no second weight vector.")
+
+    def own_metric(self, name: str) -> Callable[[Array], Array]:
+        if is_ours(method := getattr(self.learner, name, None)) or not callable(method):
+            raise Unavailable(f"{self.algorithm.name} has no method {name}.")
+        return method
 
     def metric_solution(self) -> Any:
         return optional(lambda: self.fixed_points().solutions[0], self.given_fixed_point)

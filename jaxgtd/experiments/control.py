@@ -1,7 +1,7 @@
 """Control: a learner of action values, which acts by its own policy or by a fixed behaviour."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from jax import Array
 from jaxgtd.algorithms.control import BEHAVIOUR
 from jaxgtd.errors import InputError, Unavailable, users_code
 from jaxgtd.experiments import control_theory
-from jaxgtd.experiments.base import Algorithm, FixedPoints, Task, Timescales
+from jaxgtd.experiments.base import DISTANCES, Algorithm, FixedPoints, Task, Timescales
 from jaxgtd.experiments.linear_values import LinearValues
 from jaxgtd.experiments.program import Context, Step, Stream
 from jaxgtd.kernels.parameters import holds_foreign_code, split
@@ -41,10 +41,10 @@ class BehaviourStep(Step):
         return Agent(run.learner, state, self.bootstrap, self.takes_allowed)
 
     def update(
-        self, run: Context, state: Any, actor: Any, sample: Any, scheduled: Any
+        self, run: Context, state: Any, actor: Any, sample: Any, step_size: Array
     ) -> tuple[Any, Any, Any]:
         transition = sample[0].transition(self.agent(run, state))
-        return super().update(run, state, actor, (transition, sample[1]), scheduled)
+        return super().update(run, state, actor, (transition, sample[1]), step_size)
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ class ActingStep(BehaviourStep):
         return shared, words
 
     def update(
-        self, run: Context, state: Any, actor: Any, sample: Any, scheduled: Any
+        self, run: Context, state: Any, actor: Any, sample: Any, step_size: Array
     ) -> tuple[Any, Any, Any]:
         actor, transition, ended = act(
             self.dynamics(*run[:2]), self.agent(run, state), actor, sample
         )
         return (
-            run.learner.update(state, transition, scheduled[0]),
+            run.learner.update(state, transition, step_size),
             actor,
             (transition.reward, ended),
         )
@@ -103,6 +103,15 @@ class Control(LinearValues):
     def follows_behaviour(self) -> bool:
         return self.traits.policy == BEHAVIOUR
 
+    @property
+    def weight_labels(self) -> dict[str, list[int]]:
+        problem = self.problem
+        if not isinstance(problem, FiniteProblem) or problem.given_action_features is not None:
+            return {}
+        action, within = np.divmod(range(self.features), self.features // problem.actions)
+        states = {"state": within.tolist()} if problem.is_tabular(control=True) else {}
+        return {**states, "action": action.tolist()}
+
     @cached_property
     def step(self) -> Step:
         traits, source = self.traits, self.source
@@ -123,7 +132,7 @@ class Control(LinearValues):
         if not self.follows_behaviour:
             self.check_unbroken('chooses its own actions, unless its policy is "behaviour"')
         super().check()
-        if holds_foreign_code(split(self.learner)[1]):
+        if holds_foreign_code(split(self.learner)[1]) and not self.algorithm.changing_fields:
             self.once(("policy", self.algorithm, self.task), self._try_policy)
 
     def _try_policy(self) -> None:
@@ -148,7 +157,20 @@ class Control(LinearValues):
             check_probabilities("the policy", chances, self.problem.actions)
 
     def chain(self) -> Chain:
-        return super().chain() if self.follows_behaviour else self.fixed_points().chain
+        if self.follows_behaviour:
+            return super().chain()
+        self.check_steady()
+        return self.fixed_points().chain
+
+    def check_steady(self) -> None:
+        key = "steady", self.algorithm, self.problem.actions, self.features
+        self.once(key, lambda: control_theory.check_steady(self))
+
+    def references(self, error: str) -> Sequence[Any]:
+        found = super().references(error)
+        if error not in DISTANCES:  # the others weigh the states as the policy does
+            self.check_steady()
+        return found
 
     @property
     def _is_greedy(self) -> bool:
@@ -166,7 +188,7 @@ class Control(LinearValues):
     def _policy_key(self) -> Any:
         """Equal for learners that are known to have the same mean update."""
         traits = self.traits
-        if traits.policy not in control_theory.KNOWN_POLICIES:
+        if traits.policy not in control_theory.KNOWN_POLICIES or self.algorithm.changing_fields:
             return id(self.learner)
         settings = traits.inverse_temperature, traits.epsilon
         return traits.policy, settings, self._is_greedy, traits.has_auxiliary
@@ -188,7 +210,14 @@ class Control(LinearValues):
     def _find_fixed_points(self) -> FixedPoints:
         problem = self.finite()
         if problem.is_tabular(control=True) and (self._is_greedy or not is_searchable(problem)):
-            root = self._table().root(control_theory.table_policy_of(self), self._is_greedy)
+            policy = control_theory.table_policy_of(self)
+            try:
+                self.check_steady()
+            except Unavailable:
+                if not self._is_greedy:
+                    raise
+                policy = lambda values: problem.uniform_policy  # noqa: E731 - Q* is any policy's
+            root = self._table().root(policy, self._is_greedy)
             if self.follows_behaviour:  # it is the same chain, which is then solved only once
                 self.once(("chain", id(self.problem)), lambda: root.chain)
             return FixedPoints([root.solution], root.chain, [root])
@@ -271,7 +300,7 @@ class Control(LinearValues):
         entries = super().answers(last_step_size) | {
             "values": lambda: self.looked_ahead(self.solution.values)[0],
             "action_values": action_values,
-            "policy": lambda: self.fixed_points().chain.policy,
+            "policy": lambda: self.chain().policy,
             "fixed_points": roots,
         }
         if self.traits.published_as == "sarsa":
@@ -281,6 +310,7 @@ class Control(LinearValues):
     def linearisation(self, timescales: Timescales, budget: Budget, differentiate: bool) -> Model:
         if timescales.second is not None:
             raise Unavailable("a second schedule is not covered in control.")
+        self.check_steady()
         control_theory.check_smooth(self)
         plain = self.traits.published_as and self.traits.optimizer is None
         if plain and not self.sampling.breaks_trajectory:

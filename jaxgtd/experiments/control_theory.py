@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxgtd.algorithms.control import BEHAVIOUR
+from jaxgtd.algorithms.control import BEHAVIOUR, POLICIES
 from jaxgtd.algorithms.protocols import Traits
+from jaxgtd.engines.dependence import degree_in, degrees, with_true_derivatives
 from jaxgtd.errors import Unavailable, users_code
 from jaxgtd.experiments import differentiated
 from jaxgtd.kernels import Transition
@@ -24,10 +25,10 @@ from jaxgtd.theory.assumptions import Assumptions
 from jaxgtd.theory.chains import Chain
 from jaxgtd.theory.control import ControlTheory, check_searchable
 from jaxgtd.theory.ergodicity import LEAST_RHO, Ergodicity, uniform_ergodicity
-from jaxgtd.theory.models import DIFFERENTIATED, FixedPointModel, Model
+from jaxgtd.theory.models import FixedPointModel, Model
 from jaxgtd.theory.streams import control_stream
 from jaxgtd.theory.tabular_control import TablePolicy
-from jaxgtd.theory.work import Budget
+from jaxgtd.theory.work import PRODUCT, Budget
 from jaxgtd.values import number
 
 if TYPE_CHECKING:
@@ -57,10 +58,32 @@ def _own_policy(experiment: "Control") -> Callable[..., Array]:
     return policy
 
 
+def check_steady(experiment: "Control") -> None:
+    """Refuse a policy that is not a function of the weights alone, since it has no known limit."""
+    learner, traits, size = experiment.learner, experiment.traits, experiment.features
+    changing = experiment.algorithm.changing_fields
+    by_schedule = Unavailable(f"{''.join(changing[:1])} changes with time, so the policy does.")
+    if traits.policy in (*POLICIES, BEHAVIOUR):
+        if set(changing) - set(traits.unused_settings):
+            raise by_schedule
+        return
+    actions = experiment.problem.actions
+    weights, options = (jax.ShapeDtypeStruct(x, np.float32) for x in ((size,), (actions, size)))
+    try:
+        start = jax.jit(lambda weights: learner.init(weights)).trace(weights).lojax
+        acting = jax.jit(lambda *given: learner.act(*given))
+        policy = acting.trace(start.out_info, options, np.ones(actions, np.float32)).lojax.jaxpr
+    except TypeError:  # a schedule stood in for its number. Other faults were named before.
+        raise by_schedule from None
+    if degree_in(policy, [degree <= 0 for degree in degrees(start.jaxpr, [1])]):
+        raise Unavailable("the policy reads more of the learner's state than its weights.")
+
+
 def policy_of(experiment: "Control") -> policies.Policy:
     """Return the learner's policy as a plain float64 function of the weights."""
     problem, traits = experiment.finite(), experiment.traits
     check_searchable(problem)
+    experiment.check_steady()
     features, allowed = problem.action_features, problem.allowed
     if traits.policy == BEHAVIOUR:
         return policies.fixed(features, problem.behaviour)
@@ -68,7 +91,8 @@ def policy_of(experiment: "Control") -> policies.Policy:
         smooth = policies.softmax(features, traits.inverse_temperature, allowed)
         chosen = smooth if traits.policy in _SOFTMAXES else policies.greedy(features, allowed)
         return policies.exploring(chosen, _epsilon(traits), allowed)
-    (numbers, structure), own = split(experiment.learner), _own_policy(experiment)
+    numbers, structure = split(experiment.learner)
+    own = with_true_derivatives(_own_policy(experiment))
     with_slopes = jax.jacrev(lambda *given: (own(*given),) * 2, 1, has_aux=True)
     compiled = experiment.once(
         ("policy", structure), lambda: jax.jit(jax.vmap(with_slopes, (None, None, 0, 0, 0)))
@@ -187,10 +211,10 @@ def differentiated_model(experiment: "Control", budget: Budget, allowed: bool) -
         found = jnp.tensordot(distribution, terms, 1)
         return found, (found, policy, transitions)
 
-    compiled = jax.jit(jax.jacfwd(mean, has_aux=True))
+    compiled = jax.jit(jax.jacfwd(with_true_derivatives(mean), has_aux=True))
 
     def evaluated(z: Floats) -> Any:
-        budget.spend(differentiated.COMPILING / 10, "differentiating the update")
+        budget.spend(derivatives.cost + PRODUCT * states**3, differentiated.DIFFERENTIATING)
         with jax.enable_x64(True), users_code(f"a step of {experiment.algorithm.name}"):
             return jax.device_get(compiled(z))
 
@@ -198,17 +222,21 @@ def differentiated_model(experiment: "Control", budget: Budget, allowed: bool) -
         slopes, (terms, *_) = evaluated(z)
         return terms, slopes
 
-    budget.spend(differentiated.COMPILING + states**3, "differentiating the update")
-    limit = derivatives.root(mean_at, root.weights)
+    budget.spend(differentiated.COMPILING, differentiated.DIFFERENTIATING)
+    form = derivatives.form(evaluated(coordinates.origin)[1][2])
+    limit = derivatives.root(mean_at, root.weights, form.is_affine)
+    if form.is_affine and not np.allclose(limit[: root.weights.size], root.weights):
+        # Only the plain update's other roots have been sought, and this is another update.
+        limit = derivatives.root(mean_at, root.weights, is_affine=False)
     slopes, (_, policy, transitions) = evaluated(limit)
     sampling = experiment.sampling
     stream, kept = control_stream(Chain(problem, policy), sampling.independent, sampling.hold)
     samples = jax.tree.map(lambda rows: rows[kept], transitions)
     found = differentiated.linearised(
-        derivatives, limit, samples, stream.distribution, slopes, root.weights.size
+        derivatives, limit, samples, stream.distribution, slopes, root.weights.size, form
     )
     model = FixedPointModel(*differentiated.fixed_point_parts(found, stream, root.solution, budget))
-    model.source, model.first_order = DIFFERENTIATED, found.powers == [1]
+    found.describe(model)
     return model
 
 

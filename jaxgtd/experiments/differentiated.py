@@ -3,34 +3,37 @@
 On a finite problem the mean update is a finite sum over samples. So autodiff gives its root, its
 Jacobian there, and the noise. That holds the learner's code to theory, but cannot find a bug in it.
 
-An update is expanded in the step size, z' − z = f₀ + α f₁ + α² f₂ + ... Whatever f₀ moves, such as
-momentum, is fast, and is reduced away by `theory.timescales`.
+Whatever moves at a step size of 0, such as momentum, is fast, and is reduced away by
+`theory.timescales`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxgtd.engines.program import PyTree
 from jaxgtd.errors import Unavailable, users_code
 from jaxgtd.experiments import stated
 from jaxgtd.experiments.base import Experiment
+from jaxgtd.experiments.coordinates import Coordinates, Form
 from jaxgtd.experiments.linear_values import LinearValues
-from jaxgtd.kernels.parameters import merge, split, with_fields
 from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory import timescales
+from jaxgtd.theory import roots, timescales
 from jaxgtd.theory.linear_model import Samples
 from jaxgtd.theory.models import DIFFERENTIATED, FixedPointModel, Model, visible
-from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
+from jaxgtd.theory.solution import Solution
 from jaxgtd.theory.streams import Stream
-from jaxgtd.theory.work import Budget
+from jaxgtd.theory.work import CALL, Budget
 
-_NEWTON_STEPS = 40
 COMPILING = 5e7  # what tracing and compiling a learner counts as, in the budget
-_FAR = 1e100  # a radius that no probe reaches
+EVALUATING = 100 * CALL  # and calling what was compiled
+DIFFERENTIATING = "differentiating the update"
+_PROBES = 8  # pairs of points around the limit at which the model is held to the update
+
+MeanTerms = Callable[[Floats], tuple[Floats, Floats]]  # the mean terms at z, and their Jacobians
 
 
 def _same(found: Any, expected: Any, *sizes: Any) -> bool:
@@ -41,72 +44,13 @@ def _same(found: Any, expected: Any, *sizes: Any) -> bool:
 class Expansion(NamedTuple):
     """The update of each sample at one point."""
 
+    slopes: Floats  # [sample, 3, n, n]: the Jacobians of the terms
     terms: Floats  # [sample, 3, n]: f₀, f₁ and f₂
-    slopes: Floats  # [sample, 3, n, n]: their Jacobians
-    whole: Floats  # [sample, n]: z' − z at a given step size
 
-
-class Coordinates:
-    """A learner's state as one float64 vector z, which starts with its estimate."""
-
-    def __init__(self, experiment: Experiment) -> None:
-        learner = experiment.learner
-        if experiment.traits.radius is not None:
-            learner = with_fields(learner, radius=_FAR)
-        self.numbers, self.structure = split(learner)
-        self._leaves, self._tree = jax.tree.flatten(
-            learner.init(jnp.asarray(experiment.initial_weights))
-        )
-        self._floats = [
-            jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in self._leaves
-        ]
-        self._order = np.arange(
-            sum(np.size(x) for x, real in zip(self._leaves, self._floats, strict=True) if real)
-        )
-        # Numbering the state's entries shows which of them the estimate is.
-        picked = np.asarray(learner.estimate(self.state(self._order + 1.0))) - 1
-        again = np.asarray(learner.estimate(self.state(-np.sqrt(self._order + 1.0))))
-        if not (np.isin(picked, self._order).all() and np.array_equal(again, -np.sqrt(picked + 1))):
-            raise Unavailable("the estimate is computed from the state, and is not a part of it.")
-        self._order = np.concatenate([picked.astype(int), np.setdiff1d(self._order, picked)])
-        self.origin = np.asarray(self.vector(jax.tree.unflatten(self._tree, self._leaves)))
-
-    def vector(self, state: Any) -> Array:
-        pairs = zip(jax.tree.leaves(state), self._floats, strict=True)
-        return jnp.concatenate([jnp.ravel(leaf) for leaf, real in pairs if real])[self._order]
-
-    def state(self, z: Any, count: Any = 0) -> Any:
-        """Return the state at z. Its whole numbers are as they start, plus `count`."""
-        flat, leaves = z[np.argsort(self._order)], []
-        for leaf, real in zip(self._leaves, self._floats, strict=True):
-            if real:
-                leaves.append(flat[: np.size(leaf)].reshape(np.shape(leaf)))
-                flat = flat[np.size(leaf) :]
-            else:
-                leaves.append(jnp.asarray(leaf + count).astype(jnp.result_type(leaf)))
-        return jax.tree.unflatten(self._tree, leaves)
-
-    def change(self, numbers: Any, z: Array, sample: Any, size: Any, count: Any = 0) -> Array:
-        learner = merge(self.structure, numbers)
-        return self.vector(learner.update(self.state(z, count), sample, size)) - z
-
-    def terms(self, numbers: Any, z: Array, sample: Any, count: Any = 0) -> Array:
-        def first(size: Array) -> tuple[Array, Array]:
-            return jax.jvp(
-                lambda size: self.change(numbers, z, sample, size, count), (size,), (1.0,)
-            )
-
-        (f0, f1), (_, f2) = jax.jvp(first, (jnp.zeros(()),), (jnp.ones(()),))
-        return jnp.stack([f0, f1, f2 / 2])
-
-    def expansion(self, numbers: Any, z: Array, samples: Any, size: Any, count: Any) -> Any:
-        def one(sample: Any) -> Any:
-            slopes, terms = jax.jacfwd(
-                lambda z: (self.terms(numbers, z, sample, count),) * 2, has_aux=True
-            )(z)
-            return terms, slopes, self.change(numbers, z, sample, size, count)
-
-        return jax.vmap(one)(samples)
+    def change(self, offset: Floats, size: float, orders: int = 3) -> Floats:
+        """Return each sample's z' − z at this offset from the point, to first order in it."""
+        near = (self.terms + self.slopes @ offset)[:, :orders]
+        return np.tensordot(size ** np.arange(orders), near, (0, 1))
 
 
 class Derivatives:
@@ -119,52 +63,79 @@ class Derivatives:
         self._name, self._budget, self._size = name, budget, experiment.features
         with jax.enable_x64(True), users_code(f"a step of {name}"):
             self.coordinates = found = Coordinates(experiment)
-        self._entries = 3 * count * found.origin.size**2
-        budget.spend(20 * self._entries, "differentiating the update", self._entries)
+        entries = 3 * count * found.origin.size**2
+        self.cost = EVALUATING + 20 * entries
+        budget.spend(self.cost, DIFFERENTIATING, entries)
 
-        def compiled() -> Any:
-            budget.spend(COMPILING, "differentiating the update")
-            return jax.jit(found.expansion)
+        def compiled() -> tuple[Callable[..., PyTree], ...]:
+            budget.spend(COMPILING, DIFFERENTIATING)
+            expansion = jax.vmap(found.expansion, (None, None, 0))
+            return jax.jit(expansion), jax.jit(jax.vmap(found.change, (None, None, 0, None)))
 
         key = "expansion", found.structure, found.origin.size, self._size
-        self._expansion = experiment.once(key, compiled)
+        self._expansion, self._changes = experiment.once(key, compiled)
 
-    def expanded(self, z: Floats, samples: Any, size: float = 0.1, count: int = 0) -> Expansion:
-        self._budget.spend(20 * self._entries, "differentiating the update")
+    def form(self, samples: PyTree) -> Form:
+        with jax.enable_x64(True), users_code(f"a step of {self._name}"):
+            return self.coordinates.form(jax.tree.map(lambda rows: rows[0], samples))
+
+    def expanded(self, z: Floats, samples: PyTree) -> Expansion:
+        self._budget.spend(self.cost, DIFFERENTIATING)
         try:
             with jax.enable_x64(True):
-                parts = self._expansion(self.coordinates.numbers, z, samples, size, count)
+                parts = self._expansion(self.coordinates.numbers, z, samples)
         except Exception as error:  # the step itself has been traced, so this is a derivative's
             raise Unavailable(
                 f"{self._name}'s update cannot be differentiated: {type(error).__name__}."
             ) from None
         return Expansion(*map(np.asarray, parts))
 
-    def root(self, mean_at: Callable[[Floats], tuple[Floats, Floats]], weights: Floats) -> Floats:
-        """Return z*, from `weights`. `mean_at` gives the mean terms and their Jacobians."""
+    def changes(self, z: Floats, samples: PyTree, size: float, projects: bool = False) -> Floats:
+        """Return each sample's z' − z, with no derivative taken."""
+        numbers = self.coordinates.own_numbers if projects else self.coordinates.numbers
+        with jax.enable_x64(True):
+            return np.asarray(self._changes(numbers, z, samples, size))
 
-        def residual(z: Floats) -> tuple[Floats, Floats]:
+    def root(self, mean_at: MeanTerms, weights: Floats, is_affine: bool) -> Floats:
+        """Return z*, near `weights` if the mean update is affine, and else where runs go."""
+
+        def update(z: Floats) -> roots.Local:
             terms, slopes = mean_at(z)
             if not (np.isfinite(terms[:2]).all() and np.isfinite(slopes[:2]).all()):
-                raise Unavailable(f"{self._name}'s update is not smooth near the fixed point.")
-            parts = timescales.split(-slopes[0], self._size)
+                raise roots.Undefined(f"{self._name}'s update is not smooth near the fixed point.")
+            try:
+                parts = timescales.split(-slopes[0], self._size)
+            except Unavailable as reason:
+                raise roots.Undefined(reason) from None
             slow = parts.right @ parts.left
-            return terms[0] + slow @ terms[1], slopes[0] + slow @ slopes[1]
+            h, jacobian = terms[0] + slow @ terms[1], slopes[0] + slow @ slopes[1]
+            # b only sets the size of h's rounding, which does not vanish where z does.
+            return roots.Local(h, jacobian, -jacobian, abs(jacobian) @ (1 + abs(z)))
 
-        z = np.concatenate([weights, self.coordinates.origin[self._size :]])
-        value, slope = residual(z)
-        for _ in range(_NEWTON_STEPS):
-            move = -np.linalg.lstsq(slope, value, rcond=RANK_TOLERANCE)[0]
-            if np.linalg.norm(value) <= 1e-13 * np.linalg.norm(slope) * (1 + np.linalg.norm(z)):
-                return z + move
-            for share in 0.5 ** np.arange(8):
-                trial = residual(z + share * move)
-                if np.linalg.norm(trial[0]) < np.linalg.norm(value):
-                    break
-            else:
-                break
-            z, (value, slope) = z + share * move, trial
-        raise Unavailable(f"no point was found at which {self._name}'s mean update is 0.")
+        origin = self.coordinates.origin
+        guess = np.concatenate([weights, origin[self._size :]])
+        if not is_affine:
+            return roots.only_limit(update, origin, guess, self._size)
+        if (found := roots.newton(update, guess)) is None:
+            raise Unavailable(f"no point was found at which {self._name}'s mean update is 0.")
+        return found
+
+    def check_against_differences(self, limit: Floats, samples: PyTree, here: Expansion) -> None:
+        """Refuse derivatives that small moves of the state and the step size do not bear out."""
+        size = 1e-3 / max(1.0, np.abs(here.slopes[:, 1]).max())
+        nudge = 1e-6 * (1 + np.abs(limit).max()) * np.cos(np.arange(limit.size) ** 2.0)
+        rounding = 1e-13 * (1 + np.abs(limit).max())
+        centre = self.changes(limit, samples, size)
+        pairs = [(centre, here.change(0 * nudge, size))]
+        for side in (nudge, -nudge):
+            moved = self.changes(limit + side, samples, size) - centre
+            pairs.append((moved, here.change(side, size) - pairs[0][1]))
+        for found, expected in pairs:
+            if not (abs(found - expected) <= 1e-3 * abs(expected).max(axis=0) + rounding).all():
+                raise Unavailable(
+                    f"{self._name}'s update does not follow its derivatives at the limit: it has "
+                    "a kink there, or a gradient is stopped inside a loop or a branch."
+                )
 
 
 class Linearised(NamedTuple):
@@ -176,36 +147,32 @@ class Linearised(NamedTuple):
     is_affine: bool  # whether the whole update is linear in z
     powers: list[int] | None  # those of the step size in the update, if it is a polynomial
     at_limit: Expansion
+    departure: Callable[[Model, float], float]
+
+    def describe(self, model: Model) -> None:
+        model.source, model.first_order = DIFFERENTIATED, self.powers == [1]
+        model.is_affine = self.is_affine
+        if not (self.is_affine and self.powers):
+            model.departure = functools.partial(self.departure, model)
 
 
 def linearised(
     derivatives: Derivatives,
     limit: Floats,
-    samples: Any,
+    samples: PyTree,
     distribution: Floats,
     mean_slopes: Floats,
     weights: int,
+    form: Form,
 ) -> Linearised:
     """Return the recursion of the slow coordinates, if the fast ones allow one."""
     here, seen = derivatives.expanded(limit, samples), distribution > 0
-    terms, slopes = here.terms, here.slopes
+    slopes, terms = here
     if not np.isfinite(slopes[seen]).all():
         raise Unavailable("the update is not smooth at the limit.")
-    counted = derivatives.expanded(limit, samples, count=1001)
-    if not (_same(counted.whole, here.whole, limit) and _same(counted.slopes, slopes)):
+    if form.reads_counts:
         raise Unavailable("the update depends on a count that the learner keeps.")
-    random, is_affine = np.random.RandomState(0), True
-    for distance in (1.0, 1e6):
-        offset = distance * (1 + np.abs(limit).max()) * random.standard_normal(limit.size)
-        there = derivatives.expanded(limit + offset, samples)
-        is_affine &= _same(there.slopes, slopes) and _same(
-            there.terms, terms + slopes @ offset, offset
-        )
-    probe = derivatives.expanded(limit + 1, samples, size=0.7)
-    polynomial = _same(
-        probe.whole, np.tensordot(0.7 ** np.arange(3), probe.terms, (0, 1)), limit + 1
-    )
-    powers = [k for k in range(3) if k == 1 or probe.terms[:, k].any() or slopes[:, k].any()]
+    powers = [k for k in range(3) if k == 1 or terms[:, k].any() or slopes[:, k].any()]
 
     parts = timescales.split(-mean_slopes[0], weights)
     fast = np.eye(limit.size) - parts.right @ parts.left
@@ -219,15 +186,36 @@ def linearised(
     ):
         raise Unavailable("the weights move by more than the step size's order.")
     noise_map = parts.fast_noise_map(-mean_slopes[1])
-    if not is_affine and visible(terms[seen, 0] @ parts.fast_inverse.T, terms, limit):
+    if not form.is_affine and visible(terms[seen, 0] @ parts.fast_inverse.T, terms, limit):
         # Fast variables do not shrink with the step, so the update must be linear in them.
-        shaken = derivatives.expanded(limit + fast @ random.standard_normal(limit.size), samples)
+        shake = fast @ np.random.RandomState(0).standard_normal(limit.size)
+        shaken = derivatives.expanded(limit + shake, samples)
         if not _same(shaken.slopes[:, :2] @ fast, slopes[:, :2] @ fast, slopes):
             raise Unavailable("the update is not linear in the learner's memory, as Adam's is not.")
+    derivatives.check_against_differences(limit, samples, here)
     updates = terms[:, 1] @ parts.left.T + terms[:, 0] @ noise_map.T
     slow_limit = np.concatenate([limit[:weights], (parts.left @ limit)[weights:]])
     matrix = parts.matrix(-mean_slopes[1])
-    return Linearised(matrix, slow_limit, updates, is_affine, powers if polynomial else None, here)
+
+    def departure(model: Model, size: float) -> float:
+        """Return by what share the real update differs from the model, where steps leave runs."""
+        spreads, axes = np.linalg.eigh(size * model.lyapunov(model.matrix, model.covariance()))
+        draws = np.random.RandomState(0).standard_normal((_PROBES, spreads.size))
+        offsets = np.vstack([draws, -draws]) * np.sqrt(spreads.clip(0)) @ axes.T
+        # A⁻¹ turns a fault in the mean update into the shift of the weights that it causes.
+        shift = model.inverse @ model.basis.T @ parts.left / size
+        shifts, faults = [], []
+        for offset in offsets @ model.basis.T @ parts.right.T:
+            found = derivatives.changes(limit + offset, samples, size, projects=True)
+            expected = here.change(offset, size, orders=2)
+            fault, whole = (found - expected)[seen] @ shift.T, expected[seen] @ shift.T
+            shifts.append(distribution[seen] @ fault)
+            faults.append([distribution[seen] @ (x**2).sum(axis=1) for x in (fault, whole)])
+        in_mean = np.linalg.norm(shifts) / np.linalg.norm(offsets[:, : model.measured])
+        return float(np.max([in_mean, np.sqrt(np.divide(*np.sum(faults, axis=0)))]))
+
+    polynomial = powers if form.step_degree <= 2 else None
+    return Linearised(matrix, slow_limit, updates, form.is_affine, polynomial, here, departure)
 
 
 def fixed_point_parts(
@@ -251,12 +239,17 @@ def fixed_samples(
     """Return the state's limit and the recursion there, where z has no effect on the samples."""
 
     def mean_at(z: Floats) -> tuple[Floats, Floats]:
-        terms, slopes, _ = derivatives.expanded(z, samples)
+        slopes, terms = derivatives.expanded(z, samples)
         return np.tensordot(distribution, terms, 1), np.tensordot(distribution, slopes, 1)
 
-    limit = derivatives.root(mean_at, weights)
+    form, origin = derivatives.form(samples), derivatives.coordinates.origin
+    if form.is_affine:  # then any point shows wrong derivatives, which would hide the root
+        derivatives.check_against_differences(
+            origin, samples, derivatives.expanded(origin, samples)
+        )
+    limit = derivatives.root(mean_at, weights, form.is_affine)
     return limit, linearised(
-        derivatives, limit, samples, distribution, mean_at(limit)[1], weights.size
+        derivatives, limit, samples, distribution, mean_at(limit)[1], weights.size, form
     )
 
 
@@ -265,7 +258,7 @@ def evaluation_model(experiment: LinearValues, budget: Budget, allowed: bool) ->
     derivatives = Derivatives(experiment, experiment.finite().edges.state.size, budget, allowed)
     stream, samples = stated.distinct_samples(experiment)
     limit, found = fixed_samples(derivatives, samples, stream.distribution, solution.fixed_point)
-    parts, (terms, slopes, _) = fixed_point_parts(found, stream, solution, budget), found.at_limit
+    parts, (slopes, terms) = fixed_point_parts(found, stream, solution, budget), found.at_limit
     model: Model
     if found.is_affine and found.powers is not None:
         updates = {k: (-slopes[:, k], terms[:, k] - slopes[:, k] @ limit) for k in found.powers}
@@ -278,5 +271,5 @@ def evaluation_model(experiment: LinearValues, budget: Budget, allowed: bool) ->
         model = FixedPointModel(*parts)
         if found.is_affine:
             model.no_curve = "the update is not a polynomial of degree 2 or less in the step size."
-    model.source, model.first_order = DIFFERENTIATED, found.powers == [1]
+    found.describe(model)
     return model

@@ -7,9 +7,13 @@ from functools import cached_property
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxgtd import limits
+from jaxgtd.algorithms.traces import holds_trace
+from jaxgtd.engines.dependence import degree_in
 from jaxgtd.errors import InputError, Unavailable, is_ours, located, users_code
 from jaxgtd.experiments.base import Experiment, optional
 from jaxgtd.experiments.randomness import OWN_NOISE, draws_own_noise
@@ -67,15 +71,23 @@ class LinearValues(Experiment):
         sparse = self.has_sparse_features and self.traits.takes_sparse_features
         return self.sampling.source(self.problem, self.dtype, self.controls, sparse)
 
+    @property
+    def cuts_traces(self) -> bool:
+        return self.traits.keeps_trace and bool(getattr(self.problem, "time_limit", 0))
+
     def check(self) -> None:
         name = self.algorithm.name
         if self.traits.solves_saddles:
             raise InputError(f"{name} does not suit this problem: it is for saddle problems.")
         if self.traits.keeps_trace:
             self.check_unbroken("keeps a trace")
-            if getattr(self.problem, "time_limit", 0):
+        if self.cuts_traces:
+            with users_code(f"{name}.init", not is_ours(self.learner)):
+                state = jax.eval_shape(lambda: self.learner.init(jnp.zeros(self.features)))
+            if not holds_trace(state):
                 raise InputError(
-                    f"{name}'s trace would run on past the problem's time_limit. Remove one."
+                    f"{name}'s trace would run on past the problem's time_limit, which only a "
+                    "built-in learner's can be cut at. Remove one."
                 )
         with located("[problem]"):
             most = limits.SPARSE_FEATURES if self._feature_form[1] else limits.FEATURES
@@ -175,6 +187,11 @@ class LinearValues(Experiment):
             lambda: draws_own_noise(self.learner, self.features),
         ):
             notes.append(f"{self.algorithm.name} {OWN_NOISE}")
+        if self._optimizer_keeps_weights():
+            notes.append(
+                "the optimizer keeps weights of its own, so multiplying its moves by the step size "
+                "is not the same as setting its learning rate. Set that rate, and a step size of 1."
+            )
         if hint := getattr(self.problem, "terminal_hint", ""):
             notes.append(
                 f"a run that reaches state {self.problem.absorbing[0]} stays there for ever, and "
@@ -197,6 +214,17 @@ class LinearValues(Experiment):
                 "the error cannot vanish."
             )
         return notes
+
+    def _optimizer_keeps_weights(self) -> bool:
+        if not isinstance(optimizer := self.traits.optimizer, optax.GradientTransformation):
+            return False
+
+        def keeps() -> bool:
+            with users_code("the optimizer"):
+                start = jax.jit(optimizer.init).trace(np.zeros(self.features, np.float32))
+            return degree_in(start.lojax.jaxpr, [True]) > 0
+
+        return self.once(("keeps weights", optimizer), keeps)
 
     def _ignores_weights_of(self, states: np.ndarray) -> bool:
         problem = self.finite()

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxgtd.algorithms.traces import cut_traces
 from jaxgtd.kernels import sparse
 from jaxgtd.kernels.averaging import Average, average_add, average_fold, average_init
-from jaxgtd.kernels.draws import random_words
-from jaxgtd.kernels.parameters import merge
+from jaxgtd.kernels.draws import random_words, take_row
+from jaxgtd.kernels.parameters import merge, with_fields
 from jaxgtd.metrics.rewards import Episodes, Tally
 from jaxgtd.samplers import Sampler
 from jaxgtd.samplers.base import Source
@@ -26,8 +27,17 @@ class Stream(NamedTuple):
     hold: Any  # a threshold on a word
 
 
+class Tables(NamedTuple):
+    """What all of a group's runs read."""
+
+    problem: Any
+    # The learner's large arrays, by their place among its numbers, with a row for each value that
+    # they take. Here an engine can read a part of one without the rest.
+    fields: dict[int, Any]
+
+
 class Setting(NamedTuple):
-    learner: list[Any]
+    learner: list[Any]  # a large array is here as the number of its row
     step_size: list[Any]
 
 
@@ -48,6 +58,9 @@ class Context(NamedTuple):
     stream: Stream
     learner: Any
 
+    def with_fields(self, fields: dict[str, Array]) -> "Context":
+        return self._replace(learner=with_fields(self.learner, **fields)) if fields else self
+
     @property
     def start_words(self) -> Array:
         # No step has this counter, since steps fit in an int32.
@@ -67,6 +80,7 @@ class Step:
     folds_sums: bool = False
 
     start_options: ClassVar[dict[str, int]] = {}  # for XLA, when it compiles the start
+    starts_on_schedule: ClassVar[bool] = True  # `start` sees each schedule as its first number
 
     @property
     def is_sparse(self) -> bool:
@@ -89,21 +103,17 @@ class Step:
         given = sparse.SparseWeights(weights) if self.is_sparse else weights
         return jax.tree.map(jnp.asarray, run.learner.init(given)), None
 
-    def schedule(self, learner: Any, size: Array, t: Array) -> tuple[Array, Any]:
-        """Return the step size, and whatever else depends on the time alone."""
-        return size, None
-
     def sample(self, run: Context, shared: Any, words: Array, rewards: bool) -> tuple[Any, Any]:
         sampler = self.sampler(run.tables, run.stream)
         shared, record = sampler.advance(shared, words)
         return shared, (sampler.observe(record), sampler.outcome(record) if rewards else None)
 
     def update(
-        self, run: Context, state: Any, actor: Any, sample: Any, scheduled: Any
+        self, run: Context, state: Any, actor: Any, sample: Any, step_size: Array
     ) -> tuple[Any, Any, Any]:
         """Return the next state and actor, and the reward with whether the episode ended."""
         transition, outcome = sample
-        return run.learner.update(state, transition, scheduled[0]), actor, outcome
+        return run.learner.update(state, transition, step_size), actor, outcome
 
     def vectors(self, run: Context, state: Any) -> tuple[Any, Any]:
         """Return the estimate, and the second weight vector if there is one."""
@@ -129,19 +139,27 @@ class RunProgram:
     refreshed_length: int  # of sparse weights that are scaled or averaged, or 0
     # A user's code may read a global that has changed. This differs whenever that may be so.
     code: Hashable = None
+    scheduled: tuple[str, ...] = ()  # the learner's fields that reach a step as that step's number
+    cuts_traces: bool = False  # at a time limit, which ends an episode with no discount of 0
 
-    def context(self, tables: Any, stream: Stream, setting: Setting) -> Context:
-        return Context(tables, stream, merge(self.learner, setting.learner))
+    def context(self, tables: Tables, stream: Stream, setting: Setting) -> Context:
+        numbers = list(setting.learner)
+        for place, rows in tables.fields.items():
+            numbers[place] = rows[0] if len(rows) == 1 else take_row(rows, numbers[place])
+        return Context(tables.problem, stream, merge(self.learner, numbers))
 
-    def vectors(self, tables: Any, stream: Stream, setting: Setting, state: Any) -> tuple[Any, Any]:
+    def vectors(
+        self, tables: Tables, stream: Stream, setting: Setting, state: Any
+    ) -> tuple[Any, Any]:
         return self.step.vectors(self.context(tables, stream, setting), state)
 
-    def start_shared(self, tables: Any, stream: Stream) -> Any:
-        return self.step.start_shared(Context(tables, stream, None))
+    def start_shared(self, tables: Tables, stream: Stream) -> Any:
+        return self.step.start_shared(Context(tables.problem, stream, None))
 
-    def start_own(self, tables: Any, stream: Stream, setting: Setting, weights: Array) -> Run:
+    def start_own(self, tables: Tables, stream: Stream, setting: Setting, weights: Array) -> Run:
         run = self.context(tables, stream, setting)
-        state, actor = self.step.start(run, weights)
+        first = self.schedule(setting, jnp.int32(0))[1] if self.step.starts_on_schedule else {}
+        state, actor = self.step.start(run.with_fields(first), weights)
         average = None
         if self.average != "none" and self.step.is_sparse:
             # Sparse weights keep their own sums, so the average holds only the total weight.
@@ -157,15 +175,22 @@ class RunProgram:
         return random_words(stream.key, t, self.words)
 
     def schedule(self, setting: Setting, t: Array) -> tuple[Array, Any]:
-        size = merge(self.step_size, setting.step_size)(t)
-        return self.step.schedule(merge(self.learner, setting.learner), size, t)
+        learner = merge(self.learner, setting.learner)
+        fields = {name: getattr(learner, name)(t) for name in self.scheduled}
+        return merge(self.step_size, setting.step_size)(t), fields
 
-    def sample(self, tables: Any, stream: Stream, shared: Any, noise: Array) -> tuple[Any, Any]:
-        rewards = self.tallies or self.episodes > 0
-        return self.step.sample(Context(tables, stream, None), shared, noise, rewards)
+    def sample(self, tables: Tables, stream: Stream, shared: Any, noise: Array) -> tuple[Any, Any]:
+        rewards = self.tallies or self.episodes > 0 or self.cuts_traces
+        return self.step.sample(Context(tables.problem, stream, None), shared, noise, rewards)
 
     def update(
-        self, tables: Any, stream: Stream, setting: Setting, own: Run, sample: Any, scheduled: Any
+        self,
+        tables: Tables,
+        stream: Stream,
+        setting: Setting,
+        own: Run,
+        sample: Any,
+        scheduled: Any,
     ) -> Run:
         run, (state, average, actor, tally, episodes) = self.context(tables, stream, setting), own
         if average is not None:
@@ -175,7 +200,10 @@ class RunProgram:
             )
             point = () if self.step.is_sparse else self.step.vectors(run, state)
             average = average_add(average, point, weight)
-        state, actor, outcome = self.step.update(run, state, actor, sample, scheduled)
+        run = run.with_fields(scheduled[1])
+        state, actor, outcome = self.step.update(run, state, actor, sample, scheduled[0])
+        if self.cuts_traces:
+            state = cut_traces(state, ended=outcome[1])
         tally = None if tally is None else tally.after(*outcome)
         return Run(
             state, average, actor, tally, None if episodes is None else episodes.after(*outcome)

@@ -39,6 +39,11 @@ def _among(variables: Iterable[Any], chosen: set[Any]) -> list[bool]:
     return [not isinstance(var, Literal) and var in chosen for var in variables]
 
 
+def depending_on(jaxpr: Any, sources: Iterable[Any]) -> list[bool]:
+    """Say for each of a jaxpr's results whether it may depend on any of these variables."""
+    return _among(jaxpr.outvars, _reached(jaxpr, sources))
+
+
 def shared_noise(init: Any, step: Any) -> str | None:
     """Return how a recursion's noise is the same in every seed, if it is.
 

@@ -1,7 +1,7 @@
 """A user's own stochastic recursion: a state, a random step and an estimate."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -17,8 +17,8 @@ from jaxgtd.errors import InputError, Unavailable, users_code
 from jaxgtd.experiments.base import DISTANCES, Algorithm, Experiment, FixedPoints, Task, Timescales
 from jaxgtd.experiments.evaluation import Evaluation
 from jaxgtd.experiments.program import Context, Step, Stream
-from jaxgtd.experiments.randomness import shared_noise
-from jaxgtd.kernels.parameters import merge, split, with_fields
+from jaxgtd.experiments.randomness import depending_on, shared_noise
+from jaxgtd.kernels.parameters import is_key, merge, split, with_fields
 from jaxgtd.problems import arrays
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers import make_sampler
@@ -32,10 +32,13 @@ from jaxgtd.values import count
 SAME_NOISE = "so every seed has the same noise, and rates and intervals would be wrong."
 
 
-class _StoredKey(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _StoredKey:
     """A JAX key in a state, as the words that an engine and a folder can hold."""
 
     words: Array
+    implementation: Any = dataclasses.field(metadata={"static": True})
 
 
 def _key(words: Array) -> Array:
@@ -44,28 +47,31 @@ def _key(words: Array) -> Array:
 
 def _stored(state: Any) -> Any:
     def stored(leaf: Any) -> Any:
-        is_key = jax.dtypes.issubdtype(jnp.asarray(leaf).dtype, jax.dtypes.prng_key)
-        return _StoredKey(jax.random.key_data(leaf)) if is_key else jnp.asarray(leaf)
+        if is_key(leaf):
+            return _StoredKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
+        return jnp.asarray(leaf)
 
     return jax.tree.map(stored, state)
 
 
 def _restored(state: Any) -> Any:
-    def is_key(node: Any) -> bool:
-        return isinstance(node, _StoredKey)
+    def restored(node: Any) -> Any:
+        if isinstance(node, _StoredKey):
+            return jax.random.wrap_key_data(node.words, impl=node.implementation)
+        return node
 
-    return jax.tree.map(
-        lambda node: _key(node.words) if is_key(node) else node, state, is_leaf=is_key
-    )
+    return jax.tree.map(restored, state, is_leaf=lambda node: isinstance(node, _StoredKey))
 
 
 @dataclass(frozen=True)
 class RecursionStep(Step):
     dtype: str = "float32"
-    schedules: tuple[str, ...] = ()  # the fields that hold a `StepSize`
+    # The type of each leaf of the state, which for a Python number from `init` the step decides.
+    types: tuple[Any, ...] | None = None
 
     # Random draws take XLA seconds to optimise, and a start runs only once.
     start_options: ClassVar[dict[str, int]] = {"xla_backend_optimization_level": 0}
+    starts_on_schedule: ClassVar[bool] = False
 
     def _bound(self, run: Context) -> Any:
         if self.source is None:
@@ -79,19 +85,18 @@ class RecursionStep(Step):
         return None
 
     def start(self, run: Context, weights: Array) -> tuple[Any, None]:
-        return _stored(self._bound(run).init(_key(run.start_words))), None
-
-    def schedule(self, learner: Any, size: Array, t: Array) -> tuple[Array, Any]:
-        return size, {name: getattr(learner, name)(t) for name in self.schedules}
+        leaves, form = jax.tree.flatten(_stored(self._bound(run).init(_key(run.start_words))))
+        if self.types is not None:
+            leaves = [leaf.astype(kind) for leaf, kind in zip(leaves, self.types, strict=True)]
+        return jax.tree.unflatten(form, leaves), None
 
     def sample(self, run: Context, shared: None, words: Array, rewards: bool) -> tuple[None, Array]:
         return shared, words
 
     def update(
-        self, run: Context, state: Any, actor: None, sample: Array, scheduled: Any
+        self, run: Context, state: Any, actor: None, sample: Array, step_size: Array
     ) -> tuple[Any, None, None]:
-        recursion = with_fields(self._bound(run), **scheduled[1])
-        return _stored(recursion.step(_restored(state), _key(sample), scheduled[0])), None, None
+        return _stored(self._bound(run).step(_restored(state), _key(sample), step_size)), None, None
 
     def estimate(self, run: Context, state: Any) -> Any:
         return self._bound(run).estimate(_restored(state))
@@ -107,6 +112,19 @@ class RecursionStep(Step):
 class _Traced(NamedTuple):
     estimate: Any  # its shapes
     shared_noise: str | None
+    reads_step_size: bool
+    types: tuple[Any, ...] | None
+
+
+def _promoted(init: Any, step: Any) -> tuple[Any, ...] | None:
+    """Return the state's types, if a step promotes a Python number from `init`, as in a scan."""
+    before, after = ([var.aval for var in jaxpr.outvars] for jaxpr in (init, step))
+    if len(before) != len(after):
+        return None
+    pairs = list(zip(before, after, strict=True))
+    if not any(old.weak_type and old.dtype != new.dtype for old, new in pairs):
+        return None
+    return tuple(new.dtype if old.weak_type else old.dtype for old, new in pairs)
 
 
 class UsersRecursion(Experiment):
@@ -115,15 +133,17 @@ class UsersRecursion(Experiment):
         return algorithm.section == "recursion"
 
     @cached_property
-    def step(self) -> RecursionStep:
+    def _untyped_step(self) -> RecursionStep:
         source = None if self.problem is None else self.sampling.source(self.problem, self.dtype)
-        sampling = dataclasses.replace(self.sampling, hold=0.0)
-        return RecursionStep(
-            source, sampling, dtype=self.dtype, schedules=tuple(self.algorithm.schedules)
-        )
+        return RecursionStep(source, dataclasses.replace(self.sampling, hold=0.0), dtype=self.dtype)
+
+    @cached_property
+    def step(self) -> RecursionStep:
+        return dataclasses.replace(self._untyped_step, types=self._traced.types)
 
     def _trace(self) -> _Traced:
-        step, name = dataclasses.replace(self.step, sampling=self.sampling), self.algorithm.name
+        step = dataclasses.replace(self._untyped_step, sampling=self.sampling)
+        name = self.algorithm.name
         numbers, structure = split(self.learner)
         tables = None
         if step.source is not None:
@@ -139,18 +159,18 @@ class UsersRecursion(Experiment):
         def start(*given: Any) -> Any:
             return step.start(context(*given), jnp.zeros(()))[0]
 
-        def advance(words: Array, state: Any, *given: Any) -> Any:
+        def advance(words: Array, state: Any, step_size: Array, *given: Any) -> Any:
             run = context(np.zeros(2, np.uint32), *given)  # type: ignore[arg-type]
-            return step.update(
-                run, state, None, words, step.schedule(run.learner, jnp.ones(()), jnp.int32(0))
-            )[0]
+            first = {k: getattr(run.learner, k)(jnp.int32(0)) for k in self.algorithm.schedules}
+            return step.update(run.with_fields(first), state, None, words, step_size)[0]
 
         words = jax.ShapeDtypeStruct((2,), np.uint32)
         with self.precision():
             with users_code(f"{name}.init"):
                 started = jax.jit(start).trace(words, tables, numbers)
             with users_code(f"{name}.step"):
-                advanced = jax.jit(advance).trace(words, started.out_info, tables, numbers)
+                size = jax.ShapeDtypeStruct((), self.dtype)
+                advanced = jax.jit(advance).trace(words, started.out_info, size, tables, numbers)
             with users_code(f"{name}.estimate"):
                 estimate = jax.eval_shape(
                     lambda state, *given: step.estimate(context(*given), state),
@@ -159,18 +179,24 @@ class UsersRecursion(Experiment):
                     tables,
                     numbers,
                 )
-        return _Traced(estimate, shared_noise(started.lojax.jaxpr, advanced.lojax.jaxpr))
+        init, update = started.lojax.jaxpr, advanced.lojax.jaxpr
+        reads_size = any(depending_on(update, [update.invars[1 + len(init.outvars)]]))
+        return _Traced(estimate, shared_noise(init, update), reads_size, _promoted(init, update))
 
     @cached_property
     def _traced(self) -> _Traced:
         numbers, structure = split(self.learner)
         return self.once(
-            ("traced", self.step, structure, tuple(map(np.shape, numbers))), self._trace
+            ("traced", self._untyped_step, structure, tuple(map(np.shape, numbers))), self._trace
         )
 
     @property
     def features(self) -> int:
         return sum(leaf.size for leaf in jax.tree.leaves(self._traced.estimate))
+
+    @property
+    def reads_step_size(self) -> bool:
+        return super().reads_step_size and self._traced.reads_step_size
 
     def check(self) -> None:
         name = self.algorithm.name
@@ -185,9 +211,37 @@ class UsersRecursion(Experiment):
             raise InputError("[sampler] has no effect without a [problem].")
         if not self.features:
             raise InputError(f"{name}.estimate must return an array, or a pytree of arrays.")
+        if any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(self._traced.estimate)):
+            raise InputError(
+                f"{name}.estimate is complex, but errors are of real numbers. Return its parts, as "
+                "(z.real, z.imag), and the same from fixed_point."
+            )
         count("the size of the estimate", self.features, most=limits.SPARSE_FEATURES)
         super().check()
         self.given_fixed_point  # noqa: B018 - refuses one of the wrong shape
+
+    @cached_property
+    def _on_host(self) -> Any:
+        """The recursion with its problem, for the methods that are called outside a run."""
+        if self.problem is None:
+            return self.learner
+        with jax.enable_x64(True):
+            sampler = make_sampler(self.problem, **vars(self.sampling))
+        return with_fields(self.learner, sampler=sampler)
+
+    def own_metric(self, name: str) -> Callable[[Array], Array]:
+        super().own_metric(name)
+        method, (leaves, form) = (
+            getattr(self._on_host, name),
+            jax.tree.flatten(self._traced.estimate),
+        )
+
+        def of_weights(weights: Array) -> Array:
+            parts = jnp.split(weights, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int))
+            shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+            return method(jax.tree.unflatten(form, shaped))
+
+        return of_weights
 
     @cached_property
     def given_fixed_point(self) -> FixedPoint | None:
@@ -195,10 +249,7 @@ class UsersRecursion(Experiment):
         if self.task.fixed_point is not None or getattr(recursion, "fixed_point", None) is None:
             return super().given_fixed_point
         with jax.enable_x64(True), users_code(name):
-            if self.problem is not None:
-                recursion = with_fields(
-                    recursion, sampler=make_sampler(self.problem, **vars(self.sampling))
-                )
+            recursion = self._on_host
             found = (
                 recursion.fixed_point()
                 if callable(recursion.fixed_point)

@@ -18,7 +18,7 @@ from jaxgtd.samplers.saddle import SaddleSample
 from jaxgtd.samplers.source import behaviour_chain
 from jaxgtd.theory import gtd_constants
 from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.models import DIFFERENTIATED, Model, saddle_model, visible
+from jaxgtd.theory.models import Model, saddle_model, visible
 from jaxgtd.theory.saddle import SaddleSolution
 from jaxgtd.theory.work import Budget
 
@@ -98,7 +98,7 @@ class Saddle(Experiment):
         if state_limit.size > limit.size or visible(state_limit - limit, 1e3 * limit):
             raise Unavailable("the learner keeps more than x and y, or tends to another point.")
         model = saddle_model(found.matrix, limit, found.updates, chain, *sampling, budget)
-        model.source, model.first_order = DIFFERENTIATED, found.powers == [1]
+        found.describe(model)
         model.unbiased &= model.first_order and found.is_affine
         return model
 

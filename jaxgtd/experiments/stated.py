@@ -89,7 +89,7 @@ def _from_moments(
             learner.linear_form(TDMoments(ones, ones[0], ones, ones))[1][:, None], np.eye(len(a))
         )
     limit = np.pad(solution.fixed_point, (0, len(matrix) - len(a)))
-    if (errors := td_errors(chain, solution)) is None:
+    if (errors := td_errors(chain, solution, experiment.traits.trace_decay)) is None:
         return matrix, (lift @ c).T, limit, None
     settings = sampling.independent, sampling.hold, experiment.traits.trace_decay
     return (

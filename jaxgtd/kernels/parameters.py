@@ -27,8 +27,37 @@ class _Fixed(NamedTuple):
     value: Any
 
 
+class _Tree(NamedTuple):
+    """A list, a dict or another pytree that cannot be hashed."""
+
+    form: Any
+    leaves: tuple[Hashable, ...]
+
+
+class _Key(NamedTuple):
+    """A JAX key, whose words are the number."""
+
+    implementation: Any
+
+
+def _hashes(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def is_key(value: Any) -> bool:
+    """Say whether it is an array of JAX's keys, or the shape of one."""
+    is_array = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return is_array and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def _is_number(value: object) -> bool:
-    return isinstance(value, float | np.floating | np.ndarray | jax.Array)
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind not in "OSU"
+    return isinstance(value, float | np.floating | jax.Array)
 
 
 def _is_instance(value: object) -> bool:
@@ -37,10 +66,16 @@ def _is_instance(value: object) -> bool:
 
 def split(value: Any) -> tuple[list[Any], Hashable]:
     """Return the numbers in `value`, and a hashable structure from which `merge` rebuilds it."""
+    if is_key(value):
+        return [jax.random.key_data(value)], _Key(jax.random.key_impl(value))
     if _is_number(value):
         return [value], None
     if not _is_instance(value):
-        return [], _Fixed(type(value), value)
+        items, form = jax.tree.flatten(value, lambda item: item is not value)
+        if _hashes(value) or (jax.tree_util.treedef_is_leaf(form) and items):
+            return [], _Fixed(type(value), value)
+        parts = list(map(split, items))
+        return [n for found, _ in parts for n in found], _Tree(form, tuple(s for _, s in parts))
     numbers: list[Any] = []
     fields = []
     for name, item in members(value).items():
@@ -80,6 +115,10 @@ def _merge(structure: Any, numbers: Iterator[Any]) -> Any:
         return next(numbers)
     if isinstance(structure, _Fixed):
         return structure.value
+    if isinstance(structure, _Key):
+        return jax.random.wrap_key_data(next(numbers), impl=structure.implementation)
+    if isinstance(structure, _Tree):
+        return structure.form.unflatten([_merge(part, numbers) for part in structure.leaves])
     value: Any = object.__new__(structure.kind)
     for name, part in structure.fields:
         object.__setattr__(value, name, _merge(part, numbers))
@@ -111,6 +150,11 @@ def holds_foreign_code(structure: Any) -> bool:
         return any(map(holds_foreign_code, structure))
     plain = isinstance(structure, str | int | float | jax.tree_util.PyTreeDef | None)
     return not (plain or is_ours(structure) or structure in (str, int, bool, tuple, type(None)))
+
+
+def unhashable_field(value: Any) -> str | None:
+    """Return the name of a field that holds neither numbers nor anything that can be compared."""
+    return next((k for k, item in members(value).items() if not _hashes(split(item)[1])), None)
 
 
 def changed_fields(value: Any) -> Iterator[tuple[str, Any]]:

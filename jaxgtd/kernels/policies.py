@@ -8,6 +8,7 @@ is not allowed, and gets probability 0.
 """
 
 import chex
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -15,6 +16,8 @@ from jaxgtd.kernels.transition import Scalar
 
 # Halvings of the bracket on ln β, then Newton steps. The count is fixed so that the step fuses.
 _BISECTIONS, _NEWTON_STEPS = 10, 4
+# Names a `stop_gradient` of a rounding error, whose true derivative is 0 even where actions tie.
+ROUNDING = "jaxgtd_rounding"
 
 
 def _shortfalls(action_values: Array) -> Array:
@@ -24,7 +27,8 @@ def _shortfalls(action_values: Array) -> Array:
     largest = lax.stop_gradient(jnp.max(values))
     # A fused multiply-add can leave the largest value's own shortfall a rounding error from 0.
     shortfalls = jnp.where(_allowed(values), values - largest, 0)
-    return shortfalls - lax.stop_gradient(jnp.where(values >= largest, shortfalls, 0))
+    with jax.named_scope(ROUNDING):
+        return shortfalls - lax.stop_gradient(jnp.where(values >= largest, shortfalls, 0))
 
 
 def _allowed(action_values: Array) -> Array:

@@ -1,6 +1,7 @@
 """Projection on a Euclidean ball."""
 
 import functools
+import math
 from typing import TypeVar, cast
 
 import chex
@@ -53,6 +54,8 @@ def project_l2(x: Tree, radius: Scalar) -> Tree:
     if not given:
         return x
     leaves = [jnp.asarray(leaf, jnp.result_type(leaf, float)) for leaf in given]
+    if isinstance(radius, float) and radius == math.inf:
+        return jax.tree.unflatten(structure, leaves)
     dtype = max((leaf.dtype for leaf in leaves), key=lambda kind: kind.itemsize)
     bound = jnp.asarray(radius, dtype)
     # A branch, so that an engine can skip the work when no run is near the edge.

@@ -114,4 +114,5 @@ NEAREST = BuiltInMetric(
     "nearest_fixed_point",
     "which fixed point a run is nearest to",
     lambda subject: Nearest(tuple(subject.references("nearest_fixed_point"))),
+    higher_is_better=None,
 )

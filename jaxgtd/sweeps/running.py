@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from jaxgtd.errors import InputError, SweepWarning
@@ -24,6 +25,7 @@ from jaxgtd.sweeps.execution.preparing import (
 )
 from jaxgtd.sweeps.execution.stores import InMemory, OnDisk, Progress
 from jaxgtd.sweeps.execution.workers import run_locally
+from jaxgtd.sweeps.planning.plan import Plan, worded
 from jaxgtd.sweeps.storage.folder import RESULT, Folder, Record
 from jaxgtd.sweeps.storage.pieces import DamagedPiece
 from jaxgtd.sweeps.storage.result import place
@@ -117,12 +119,26 @@ def execute(
                 k: (tuple(v.sizes), store.arrays[k], v.attributes)
                 for k, v in work.variables.items()
             }
-            return work.frame().assign(variables)
+            return _with_warning(work.frame().assign(variables), work.plan, store.culprits)
         if options.shard is not None or folder is None:
             return None
-        _finish(work, folder, record)
-        then(result := open_result(folder.path))
+        culprits = _finish(work, folder, record)
+        then(result := _with_warning(open_result(folder.path), work.plan, culprits))
         return result
+
+
+def _with_warning(result: xr.Dataset, plan: Plan, culprits: set[str]) -> xr.Dataset:
+    """Warn of the runs that diverged, and return the result."""
+    lost = np.count_nonzero(result["diverged_at"].values, axis=-1)
+    if lost.any():
+        text = f"{np.sum(lost):,} of {result['diverged_at'].size:,} runs diverged"
+        if named := sorted(filter(None, culprits)):
+            text += f", since {' or '.join(named)} stopped being finite"
+        text += ". diverged_at says when, and their metrics have no value from then on."
+        cells = (cell for cell in plan.cells if lost[plan.layout.place(cell)])
+        [note] = worded(plan.note(cell, text) for cell in cells)
+        warnings.warn(note, SweepWarning, stacklevel=5)
+    return result
 
 
 def _threads(sweep: CheckedSweep) -> str:
@@ -130,8 +146,9 @@ def _threads(sweep: CheckedSweep) -> str:
     return text if len(sweep.devices) == 1 else f"{text} on {len(sweep.devices)} devices"
 
 
-def _finish(work: Work, folder: Folder, record: Record) -> None:
-    """Write the result from the pieces. A reader that has the old file open keeps it."""
+def _finish(work: Work, folder: Folder, record: Record) -> set[str]:
+    """Write the result from the pieces, and return their culprits."""
+    culprits = set()
 
     def fillers() -> Iterator[Callable[..., None]]:
         for job in work.jobs:
@@ -143,6 +160,7 @@ def _finish(work: Work, folder: Folder, record: Record) -> None:
                 raise InputError(
                     f"{folder.path}: a piece was lost during the run. Run the same command again."
                 )
+            culprits.add(piece.culprit)
             yield functools.partial(
                 place, plan=work.plan, group=work.groups[job.seed_range.group], job=job, piece=piece
             )
@@ -153,3 +171,4 @@ def _finish(work: Work, folder: Folder, record: Record) -> None:
     if record["finished"] != extent_of(record):
         outputs.remove_all(but=[RESULT])  # the summary and figures were of the old result
     folder.write_record(record | {"finished": extent_of(record)})
+    return culprits

@@ -42,7 +42,7 @@ def long_run_error(model: Model, steps: Steps, average: str, horizon: int) -> As
             exponent=0.0,
             covariance=np.outer(model.limit_offset, model.limit_offset),
             reason=_ELSEWHERE,
-            lesser=(0, 0),
+            lesser=(0, 0) if found.covariance is None else (found.exponent, found.constant),
         )
     return found
 

@@ -43,6 +43,9 @@ class Model(Linearisation):
     wanders = False  # whether samples move θ along a set of solutions, so that it has no limit
     first_order = True  # whether an update is the step size times a function of z and the sample
     unbiased = False  # whether a constant step is known to leave no bias
+    is_affine = True  # whether an update that is unstable here is so everywhere
+    # By what share the real update departs from the model, among runs with steps of a given size.
+    departure: Callable[[float], float] | None = None
     has_curve, no_curve = False, "the update is not linear."  # an exact one, or why not
 
     def __init__(
@@ -168,7 +171,8 @@ def control_model(root: Root, bootstrap: str, budget: Budget) -> Model:
         return long_run(stream, errors[edge, action, None] * features)
 
     taken = chain.policy[edges.next_state] > 0 if bootstrap == "sampled" else True
-    noisy = visible((errors * taken)[chain.edge_distribution > 0], values, edges.reward)
+    moving = np.count_nonzero(problem.action_features, axis=2)[edges.state, edges.action, None] > 0
+    noisy = visible((errors * taken * moving)[chain.edge_distribution > 0], values, edges.reward)
     inputs = np.zeros((0, size))
     return FixedPointModel(
         -root.jacobian, inputs, root.weights, noise if noisy else None, root.solution, budget

@@ -1,17 +1,21 @@
 """Searching for the roots of a mean update h. Weights here are coordinates in a basis."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
+from jaxgtd.errors import Unavailable
 from jaxgtd.problems.arrays import Floats
 from jaxgtd.theory.solution import RANK_TOLERANCE
 
 _NEWTON_STEPS, _FLOW_STEPS, _POLICY_STEPS = 12, 50, 8
 _MIDPOINTS = 4
+_ON_THE_WAY, _DISTANCES = 6, (0.3, 1.0, 3.0, 100.0)  # where `only_limit` starts
 _PATIENCE = 8  # starts in a row that find nothing new
 
 
@@ -25,6 +29,10 @@ class Local(NamedTuple):
 
 
 Update = Callable[[Floats], Local]
+
+
+class Undefined(Unavailable):
+    """A mean update has no value at this point."""
 
 
 def _solved(matrix: Floats, h: Floats) -> Floats:
@@ -62,14 +70,15 @@ def policy_iteration(update: Update, weights: Floats) -> Floats | None:
     return newton(update, weights)
 
 
-def flow(update: Update, weights: Floats) -> Floats | None:
+def flow(update: Update, weights: Floats, stride: float = math.inf) -> Floats | None:
     """Return where θ' = h(θ) comes to rest, as a learner with small steps would.
 
     The implicit Euler steps lengthen while h stays nearly linear, until they are Newton's
     (pseudo-transient continuation). They never outlast a growing mode, which they would reverse.
+    The first moves by about `stride` at most, which matters where h is flat.
     """
     local, identity = update(weights), np.eye(weights.size)
-    time = shortest = 1 / (norm(local.A, 2) + 1e-300)
+    time = shortest = 1 / (max(norm(local.A, 2), norm(local.h) / stride) + 1e-300)
     for _ in range(_FLOW_STEPS):
         growth = np.linalg.eigvals(local.jacobian).real.max()
         time = min(time, 0.6 / growth) if growth > 0 else time
@@ -83,7 +92,12 @@ def flow(update: Update, weights: Floats) -> Floats | None:
         time = min(time * (16 if surprise < 0.05 else 3 if surprise < 0.6 else 1), shortest * 1e12)
         if norm(move) <= 0.1 * norm(weights) + 1e-12:
             correction = _solved(local.jacobian, local.h)
-            if norm(correction) <= 1e-3 * norm(weights) + 1e-12:
+            is_flat = (
+                norm(local.h - local.jacobian @ correction)
+                > norm(local.h) / 2
+                > 1e-13 * norm(local.b)
+            )
+            if norm(correction) <= 1e-3 * norm(weights) + 1e-12 and not is_flat:
                 return newton(update, weights - correction)
     return None
 
@@ -126,3 +140,40 @@ def candidates(
     for point in points[1 : 1 + _PATIENCE]:
         if not found:
             yield from tried(newton, point)
+
+
+def only_limit(update: Update, origin: Floats, guess: Floats, weights: int) -> Floats:
+    """Return where θ' = h(θ) comes to rest from `origin`, unless other starts rest elsewhere.
+
+    Noise could carry a run to any of those. They lie on the way to `guess`, and around it. Only the
+    first `weights` coordinates need agree, if the rest make no difference to them.
+    """
+    scale = float(np.max([norm(guess - origin), norm(guess), 1.0]))
+
+    def rest_from(start: Floats) -> Floats | None:
+        with np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
+            if (root := flow(update, start, stride=scale / 16)) is not None:
+                rates = np.linalg.eigvals(update(root).jacobian)
+                return root if rates.real.max() <= 1e-9 * abs(rates).max() else None
+        return None
+
+    if (limit := rest_from(origin)) is None:
+        raise Unavailable("the mean update is not linear, and was not seen to come to rest.")
+    jacobian = update(limit).jacobian
+    around = np.random.RandomState(0).standard_normal((len(_DISTANCES), origin.size))
+    around *= scale * np.array(_DISTANCES)[:, None] / norm(around, axis=1, keepdims=True)
+    for start in (
+        *np.linspace(origin, guess, _ON_THE_WAY + 1)[1:],
+        *guess + around,
+        *guess - around,
+    ):
+        try:
+            other = rest_from(start)
+        except Undefined:
+            continue
+        if other is not None:
+            moved = norm(jacobian @ (other - limit)) / scale
+            bent = norm((update(other).jacobian - jacobian)[:weights, :weights])
+            if max(moved, bent) > 1e-6 * norm(jacobian):
+                raise Unavailable("the mean update has several stable roots, so no one limit.")
+    return limit

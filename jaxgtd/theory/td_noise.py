@@ -13,12 +13,14 @@ from jaxgtd.theory.streams import covariance_cost, edge_stream, long_run, uncanc
 from jaxgtd.theory.work import Budget
 
 
-def td_errors(chain: Chain, solution: Solution) -> Floats | None:
+def td_errors(chain: Chain, solution: Solution, trace_decay: float) -> Floats | None:
     """Return δ at the fixed point on each edge, or None if no edge that recurs has any."""
     problem, edges = chain.problem, chain.problem.edges
     values = solution.predictions(solution.fixed_point)
     errors = edges.reward + problem.edge_discounts * values[edges.next_state] - values[edges.state]
-    drawn = (problem.edge_ratios * errors)[chain.edge_distribution > 0]
+    # Without a trace, an error where the features are 0 moves nothing.
+    moving = (np.count_nonzero(problem.features, axis=1)[edges.state] > 0) | bool(trace_decay)
+    drawn = (problem.edge_ratios * errors * moving)[chain.edge_distribution > 0]
     return errors if visible(drawn, values, edges.reward) else None
 
 

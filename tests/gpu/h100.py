@@ -59,7 +59,9 @@ def programs(sweep, device):
         found["unpacking"] = compile_for(device, fused.unpacked, state)
         measurer = measuring.Measurer(group, members, inputs, fused, host)
         with patch.object(measuring, "compile_or_borrow_host", compile_here("metrics")):
-            measurer.read(state, 0, np.zeros(inputs.shape, np.int32), None, last=True)
+            measurer.read(
+                state, 0, measuring.Divergence(np.zeros(inputs.shape, np.int32)), None, last=True
+            )
         with (
             patch.object(groups, "compile_or_borrow_host", compile_here("start")),
             patch.object(groups, "_starts", Recent(1)),

@@ -132,7 +132,7 @@ def test_sarsa_draws_the_next_action_before_it_updates(engine):
         Context(None, stream, None).start_words,
     )
     words = jax.vmap(lambda t: random_words(stream.key, t, 2))(np.arange(STEPS))
-    draw = jax.jit(tables.distributions.draw)
+    draw = jax.jit(tables.problem.distributions.draw)
 
     def choose(state, word):
         odds = np.exp(3 * features[state] @ weights)
@@ -142,7 +142,7 @@ def test_sarsa_draws_the_next_action_before_it_updates(engine):
     state = int(draw(0, first[1]))
     action = choose(state, first[0])
     for for_action, for_move in np.asarray(words):
-        reached = tables.links[int(draw(1 + 2 * state + action, for_move)), 1]
+        reached = tables.problem.links[int(draw(1 + 2 * state + action, for_move)), 1]
         following = choose(reached, for_action)
         rewards.append(MDP["rewards"][state][action])
         error = (

@@ -245,3 +245,45 @@ def test_too_many_large_problems_are_refused_before_most_are_built():
 def test_a_schedule_with_no_scale_has_the_scale_1():
     given = sweep(steps=5) | {"step_size": {"power": 1}}
     assert checked(given).plan.cells[0].step_size(3) == pytest.approx(1 / 4)
+
+
+def test_a_learners_field_that_follows_a_schedule_arrives_as_its_number():
+    mine = having(lambda self: self.slow, slow=(StepSize, StepSize(0.1, power=0.5)))
+    found = weights(algorithm={"name": mine}, step_size={"scale": 1})
+    wanted = weights(algorithm={"name": "td"}, step_size={"power": 0.5})
+    np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("engine", ["fused", "xla"])
+def test_epsilon_follows_a_schedule(engine):
+    # Once the first action is the greedy one, the second is taken with chance ε/2, and pays −1.
+    bandit = {"transitions": [[[1.0], [1.0]]], "rewards": [[0, -1]], "discount": 0}
+    learner = {"name": "sarsa", "policy": "epsilon_greedy", "initial_weights": [0, -1]}
+    learner["epsilon"] = {"scale": 1, "power": 0.5}
+    given = sweep(problem=bandit, algorithm=learner, seeds=2048, metrics=["reward_per_step"])
+    earned = jaxgtd.run(given, engine=engine).reward_per_step.isel(step=-1).mean()
+    assert earned == pytest.approx(-np.mean(np.arange(1, 601) ** -0.5) / 2, rel=0.03)
+    assert "epsilon changes" in jaxgtd.predict(given).reason.item()
+
+
+def test_a_trace_is_cut_at_a_time_limit():
+    @dataclass(frozen=True)
+    class Steady:
+        discount: float = 0.8
+        actions, time_limit = 1, 3
+
+        def reset(self, key):
+            return jnp.zeros(())
+
+        def step(self, state, action, key):
+            return state, 1.0, False
+
+        def features(self, state):
+            return jnp.ones(1)
+
+    learner = {"name": "td", "trace_decay": 0.9}
+    found = weights(problem={"name": Steady}, algorithm=learner)[0, :, 0]
+    weight = 0.0
+    for t in range(10):
+        weight += 0.1 * (1 - 0.2 * weight) * sum(0.72**age for age in range(t % 3 + 1))
+    np.testing.assert_allclose(found[[1, -1]], [weight, 5], rtol=1e-4)

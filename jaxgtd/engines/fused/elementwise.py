@@ -11,6 +11,8 @@ from jax import lax
 from jaxgtd.engines.fused.graph import BOOL, Kind, Node, is_float, signed, unsigned, where
 from jaxgtd.engines.fused.maths import FUNCTIONS
 
+_FROM_BOOL = "from a truth value"  # the detail of a select that is a conversion
+
 
 def _extreme(a: Node, b: Node, larger: bool) -> Node:
     if a.kind == BOOL:
@@ -38,6 +40,15 @@ def add(a: Node, b: Node) -> Node:
 
 def multiply(a: Node, b: Node) -> Node:
     return a & b if a.kind == BOOL else a * b
+
+
+def masked(mask: Node, other: Node) -> Node:
+    """Multiply by what `is_converted_mask`. As in XLA, False × NaN is 0."""
+    return where(mask.args[0], other, 0)
+
+
+def is_converted_mask(x: Node) -> bool:
+    return x.op == "select" and x.detail == _FROM_BOOL
 
 
 def _safe_divisor(a: Node, b: Node) -> Node:
@@ -75,8 +86,11 @@ def convert(x: Node, kind: Kind) -> Node:
         return x
     if kind == BOOL:
         return x.differs(0)
+    if x.kind == BOOL and not x.known:
+        one, zero = x.graph.constant(1, kind), x.graph.constant(0, kind)
+        return x.graph.node("select", kind, (x, one, zero), _FROM_BOOL)
     if x.kind == BOOL:
-        return where(x, x.graph.constant(1, kind), 0)
+        return x.to(kind)
     if is_float(kind) or not is_float(x.kind):
         return x.to(kind)
     # XLA saturates, and takes NaN to 0.

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from jaxgtd.engines.fused.graph import BOOL, DOUBLE, FLOAT, INT, Kind, Node, words_in
+from jaxgtd.engines.fused.graph import BOOL, DOUBLE, FLOAT, INT, Kind, Node, is_float, words_in
 from jaxgtd.engines.fused.instructions import SCALARS, Code, Index
 from jaxgtd.engines.fused.ordering import PIECE, Branch, Item, in_order, needed_for
 from jaxgtd.engines.fused.stages import Refresh, Store
@@ -238,13 +238,21 @@ class Emitter:
         code, kind = self.code, store.value.kind
         if kind == BOOL:
             kind, value = INT, code.let(f"sext {code.vector(BOOL)} {value} to {code.vector(INT)}")
-        memory, distance, _, offset = store
+        memory, distance, _, offset, adds = store
         if offset is None:
             addresses = [self.address(memory, distance)]
         elif memory in self.places[memory.space].interleaved:
             addresses = self._interleaved(memory, offset, distance)
         else:
             addresses = [self.address(memory, distance, at) for at in self._bases(memory, offset)]
+        if adds and len(addresses) == 1:
+            old = code.let(f"load {self._volatile}{code.vector(kind)}, ptr {addresses[0]}, align 4")
+        elif adds:
+            old = self._gathered(kind, addresses)
+        if adds:
+            value = code.let(
+                f"{'fadd' if is_float(kind) else 'add'} {code.vector(kind)} {old}, {value}"
+            )
         if len(addresses) == 1:
             target = f"ptr {addresses[0]}, align {self._alignment(kind)}"
             code.do(f"store {self._volatile}{code.vector(kind)} {value}, {target}")

@@ -5,6 +5,7 @@ A view is addressed in memory. An array of nodes has no address, so it is indexe
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from jaxgtd.engines.fused.views import Dense, Value, View, Write, boxed, dense, 
 
 # Up to this many numbers, selects cost less than a load for each lane.
 _FEW = 16
+_FEW_INDICES = 4
 
 Start = Node | int
 
@@ -70,12 +72,14 @@ def _read(x: Value, starts: Sequence[Start], sizes: Sequence[int]) -> Value:
     return x
 
 
-def _write(x: Value, starts: Sequence[Start], update: Dense, mask: Node) -> Value:
+def _write(
+    x: Value, starts: Sequence[Start], update: Dense, mask: Node, adds: bool = False
+) -> Value:
     x, starts = _addressed(x), _clamped(starts, x.shape, update.shape)
     if isinstance(x, View) and x.whole:
         target = x.window(starts, update.shape)
         values = dict(zip(target.distances().ravel().tolist(), update.flat, strict=True))
-        return x.written(Write(target.offset, values), mask)
+        return x.written(Write(target.offset, values, adds), mask)
     result = dense(x).copy()
     choices = [
         range(length - size + 1) if isinstance(start, Node) else [start]
@@ -126,18 +130,22 @@ def _gather(graph: Graph, kind: Kind, x: Value, indices: Value, **params: Any) -
 
 
 def _scatter(
-    combine: Any, graph: Graph, _: Kind, x: Value, indices: Value, updates: Value, **params: Any
+    combine: Any, graph: Graph, kind: Kind, x: Value, indices: Value, updates: Value, **params: Any
 ) -> Value:
     kept_at, inserted, axes, batched, batching = params["dimension_numbers"]
     parts = np.moveaxis(dense(updates), kept_at, range(-len(kept_at), 0))
     kept = (updates.shape[axis] for axis in kept_at)
     sizes = [1 if axis in (*inserted, *batched) else next(kept) for axis in range(len(x.shape))]
+    # Reading each place back would mean comparing its index with all the earlier ones.
+    many = math.prod(indices.shape[:-1]) > _FEW_INDICES
+    in_memory = isinstance(x := _addressed(x), View) and x.whole and kind != BOOL
+    adds = combine is add and many and in_memory
     for position, starts in _windows(len(sizes), dense(indices), axes, batched, batching):
         part = parts[(*position, ...)].reshape(sizes)
-        if combine is not None:
+        if combine is not None and not adds:
             part = each(combine, dense(_read(x, starts, sizes)), part)
         wanted = _inside(graph, starts, x.shape, sizes)
-        x = _write(x, starts, part, wanted | (params["mode"] == GatherScatterMode.CLIP))
+        x = _write(x, starts, part, wanted | (params["mode"] == GatherScatterMode.CLIP), adds)
     return x
 
 

@@ -81,6 +81,13 @@ def _select(which: Value, *cases: Value) -> Value:
     return result
 
 
+def _is_mask(x: Value, shape: tuple[int, ...]) -> bool:
+    """Say whether XLA makes a product with `x` a choice: it holds truth values, none repeated."""
+    if isinstance(x, View) or x.shape != shape:
+        return False
+    return all(map(elementwise.is_converted_mask, x.flat)) and len(set(x.flat)) == x.size
+
+
 class Interpreter:
     """Adds jaxprs to a graph. `constants` collects the arrays that they close over."""
 
@@ -109,7 +116,7 @@ class Interpreter:
         if not aval.shape:
             return boxed(self.graph.constant(np.asarray(value).astype(aval.dtype), aval.dtype))
         if id(value) not in self._closed_over:
-            flat = np.asarray(value, aval.dtype).ravel()
+            flat = np.array(value, aval.dtype).ravel()  # a copy, since the user's may change
             memory = append_memory(self._constants, "constants", aval.shape, aval.dtype, flat)
             # Holding the value keeps its id from being used again.
             self._closed_over[id(value)] = value, View.of(self.graph, memory)
@@ -128,6 +135,10 @@ class Interpreter:
             return args[0]
         if name == "bitcast_convert_type" and args[0].shape != equation.outvars[0].aval.shape:
             raise Unsupported("casts bits between types of different widths")
+        if name == "mul":
+            for mask, other in (args, args[::-1]):
+                if _is_mask(mask, equation.outvars[0].aval.shape):
+                    return each(elementwise.masked, mask, dense(other))
         if name in elementwise.RULES:
             return each(functools.partial(elementwise.RULES[name], **params), *map(dense, args))
         if name in _RULES:

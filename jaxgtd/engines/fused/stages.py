@@ -40,6 +40,7 @@ class Store(NamedTuple):
     distance: int
     value: Node
     offset: Node | None = None
+    adds: bool = False  # to what is there. Such a store has an offset.
 
     @property
     def needs(self) -> tuple[Node, ...]:
@@ -96,7 +97,7 @@ def _held(node: Node) -> Node:
 def _stores(graph: Graph, memory: Memory, value: Value) -> list[Store]:
     if isinstance(value, View) and value.memory is memory and value.whole:
         return [
-            Store(memory, distance, _held(node), _held(write.offset.node))
+            Store(memory, distance, _held(node), _held(write.offset.node), write.adds)
             for write in value.writes
             for distance, node in write.values.items()
         ]

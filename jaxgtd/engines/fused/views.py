@@ -99,6 +99,7 @@ class Read(NamedTuple):
 class Write(NamedTuple):
     offset: Offset
     values: dict[int, Node]  # by distance from the offset
+    adds: bool = False  # they are added to what is there, so making the write reads nothing
 
 
 def each(function: Callable[..., Any], *arrays: Any) -> Dense:
@@ -183,13 +184,14 @@ class View:
             value = value.differs(0) if memory.kind == BOOL else value
         for write in self.writes:
             if write.offset.node is offset.node:
-                value = write.values.get(distance, value)
+                if (written := write.values.get(distance)) is not None:
+                    value = value + written if write.adds else written
                 continue
             unit = math.gcd(offset.unit, write.offset.unit)
             for place, written in write.values.items():
                 if (place - distance) % unit == 0:
                     hit = offset.node.equals(write.offset.node + (place - distance))
-                    value = where(hit, written, value)
+                    value = where(hit, value + written if write.adds else written, value)
         return value
 
     def read_before(self, index: Node) -> Node | None:
@@ -208,10 +210,10 @@ class View:
     def written(self, write: Write, mask: Node) -> "View":
         """Return this whole view after `write`, in the runs where `mask` holds."""
         values = {
-            place: where(mask, value, self.read(write.offset, place))
+            place: where(mask, value, -0.0 if write.adds else self.read(write.offset, place))
             for place, value in write.values.items()
         }
-        return self.but(writes=(*self.writes, Write(write.offset, values)))
+        return self.but(writes=(*self.writes, write._replace(values=values)))
 
 
 Value = Dense | View

@@ -12,12 +12,13 @@ import optax
 from jaxgtd import algorithms
 from jaxgtd.algorithms import Learner, StepSize
 from jaxgtd.algorithms.protocols import Recursion, Traits
-from jaxgtd.errors import InputError, suggestion, users_code
+from jaxgtd.errors import InputError, located, suggestion, users_code
 from jaxgtd.experiments.base import AVERAGES, Algorithm
-from jaxgtd.kernels.parameters import split
+from jaxgtd.kernels.parameters import unhashable_field
 from jaxgtd.problems import arrays
 from jaxgtd.sweeps.config.construct import construct, find, is_import_path, loaded, parameters
 from jaxgtd.sweeps.config.description import as_section
+from jaxgtd.sweeps.config.tables import is_section
 from jaxgtd.values import canonical, choice, count, settings, shown
 
 _OPTIMIZERS = {
@@ -34,14 +35,37 @@ def _library_made(factory: Any, items: tuple[tuple[str, Hashable], ...]) -> Any:
     return construct(factory, dict(items))
 
 
-def _setting(parameter: inspect.Parameter, value: Any, folder: Path, recursion: bool) -> Any:
-    wants = "StepSize" in str(parameter.annotation) or isinstance(parameter.default, StepSize)
-    wants |= parameter.name.endswith("step_size") and isinstance(value, Mapping)
-    if recursion and isinstance(parameter.default, StepSize) and isinstance(value, Mapping):
+def _setting(parameter: inspect.Parameter, value: Any, current: Any, folder: Path) -> Any:
+    """Return a field's value. `current` is what it would be if the sweep did not set it."""
+    is_table = is_section(value) and "name" not in value
+    if is_table and dataclasses.is_dataclass(current) and not isinstance(current, StepSize):
+        inner = parameters(current)
+        changes = settings(value, inner).items()
+        with located(parameter.name):
+            return construct(
+                current, {k: _setting(inner[k], v, getattr(current, k), folder) for k, v in changes}
+            )
+    wants = "StepSize" in str(parameter.annotation) or isinstance(current, StepSize)
+    wants |= parameter.name.endswith("step_size") and is_section(value)
+    if isinstance(current, float) or _is_float(parameter):  # a number may follow a schedule
+        wants |= is_table or callable(value)
+    if isinstance(parameter.default, StepSize) and is_section(value):
         value = {"schedule": parameter.default, **value}  # what is not given stays as its default
     if wants and value is not None:
         return build_step_size(as_section("step_size", value), folder)
     return _part(parameter.name, loaded(value, folder), folder)
+
+
+def _is_float(parameter: inspect.Parameter) -> bool:
+    return getattr(parameter.annotation, "__name__", parameter.annotation) == "float"
+
+
+def _current(factory: Any, name: str) -> Any:
+    """Return a field of an instance, or its default in a class."""
+    field = getattr(factory, "__dataclass_fields__", {}).get(name)
+    if inspect.isclass(factory) and field and field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return getattr(factory, name, None)
 
 
 def _part(key: str, value: Any, folder: Path) -> Any:
@@ -49,7 +73,7 @@ def _part(key: str, value: Any, folder: Path) -> Any:
     library = {"optimizer": _OPTIMIZERS, "schedule": _SCHEDULES}.get(key, {})
     if library and isinstance(value, str) and canonical(value) == "none":
         return None
-    if not isinstance(value, Mapping):
+    if not is_section(value):
         if not (
             is_import_path(value) or (library and isinstance(value, str)) or inspect.isclass(value)
         ):
@@ -110,7 +134,7 @@ def _class_of(section: Mapping[str, Any], built_in: Mapping[str, Any], folder: P
 def _built(factory: Any, given: Mapping[str, Any], folder: Path, recursion: bool) -> Any:
     own = parameters(factory)
     values = {
-        k: _setting(own[k], v, folder, recursion)
+        k: _setting(own[k], v, _current(factory, k), folder)
         for k, v in given.items()
         if k in own and k != "name"
     }
@@ -122,13 +146,11 @@ def _built(factory: Any, given: Mapping[str, Any], folder: Path, recursion: bool
     ):
         values.setdefault("sampler", None)
     built = construct(factory, values)
-    try:
-        hash(split(built)[1])
-    except TypeError:
-        name = type(built).__name__
+    if field := unhashable_field(built):
         raise InputError(
-            f"a field of {name} is a list or a dict. Use a tuple or an array."
-        ) from None
+            f"the field {field} of {type(built).__name__} is neither hashable nor a pytree of "
+            "numbers. Use a tuple, an array or a frozen dataclass."
+        )
     return built
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import PurePath
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -67,6 +67,12 @@ class Axis:
     labels: tuple[Any, ...]  # all numbers, or all text
     together: bool = False  # it varies in step with the others under [sweep.together]
 
+    @property
+    def stored_labels(self) -> tuple[Any, ...]:
+        """The labels by which a folder's record knows the axis."""
+        spelt = any(isinstance(value, list | tuple) for value in self.values)
+        return _labels(self.values, spelt=False) if spelt else self.labels
+
 
 def read_axes(table: object, path: Path = (), together: bool = False) -> Iterator[Axis]:
     if not isinstance(table, Mapping):
@@ -119,6 +125,16 @@ def _range(given: dict[str, Any], whole: bool) -> tuple[Any, ...]:
     return tuple(round(value) if whole else float(f"{value:.12g}") for value in values.tolist())
 
 
+def _is_flat_list(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, Real) for item in value)
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in (list, tuple):
+        return all(map(_is_plain, cast(Sequence[object], value)))
+    return isinstance(value, str | Real | PurePath | None)
+
+
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return canonical(value) if canonical(value) in _WORDS else value
@@ -128,21 +144,25 @@ def _text(value: Any) -> str:
         return ", ".join(f"{key}={_text(item)}" for key, item in value.items())
     if isinstance(value, Real | PurePath):
         return str(value)
-    if isinstance(value, list) and all(isinstance(item, Real) for item in value):
+    if _is_flat_list(value):
         return str(value)
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _labels(values: tuple[Any, ...]) -> tuple[Any, ...]:
+def _labels(values: tuple[Any, ...], spelt: bool = True) -> tuple[Any, ...]:
+    """Without `spelt`, a tuple or a nested list is known by its type and its place."""
     numeric = all(isinstance(value, Real) and not isinstance(value, bool) for value in values)
     if numeric and any(math.isnan(value) for value in values if isinstance(value, float)):
         raise InputError("the axis holds NaN.")
     labels = list(values if numeric else map(_text, values))
+    for index, value in enumerate(values):
+        if spelt and isinstance(value, list | tuple) and _is_plain(value):
+            labels[index] = str(value)
     repeats = Counter(labels)
     for index, (value, label) in enumerate(zip(values, tuple(labels), strict=True)):
         if repeats[label] == 1:
             continue
-        plain = isinstance(value, str | Real | PurePath | None) or label.startswith("[")
+        plain = isinstance(value, str | Real | PurePath | None) or label.startswith(("[", "("))
         if plain or sum(other is value for other in values) > 1:
             raise InputError(f"the value {shown(label)} is repeated. Give each once.")
         labels[index] = f"{label} {index}"

@@ -126,17 +126,17 @@ class _Builder:
         else:
             tasks = self._once("problem", {}, lambda: (Task(None),), None)
         sampling = self._once("sampler", sampler, lambda: construct(Sampling, sampler))
-        size = table.get("step_size") or ({} if algorithm.traits.has_step_size else {"scale": 1.0})
-        step_size = self._once(
-            "step_size", size, lambda: build_step_size(size, self.folder).for_horizon(steps), steps
-        )
         root_seed = count("root_seed", table.get("root_seed", 0), least=0, most=2**64 - 1)
         dtype = table.get("dtype", "float32")
         dtype = choice("dtype", getattr(dtype, "__name__", str(dtype)), ("float32", "float64"))
-        if dtype == "float32" and not 1e-37 < step_size.scale < 1e38:
-            raise InputError(f"[step_size] scale {step_size.scale:g} is out of float32's range.")
         parts = sampling, algorithm, dtype
         instances = self._once("", {}, lambda: self._instances(tasks, *parts), id(tasks), *parts)
+        size = table.get("step_size") or ({} if instances[0].reads_step_size else {"scale": 1.0})
+        step_size = self._once(
+            "step_size", size, lambda: build_step_size(size, self.folder).for_horizon(steps), steps
+        )
+        if dtype == "float32" and not 1e-37 < step_size.scale < 1e38:
+            raise InputError(f"[step_size] scale {step_size.scale:g} is out of float32's range.")
         return Cell(case, indices, instances, _varies_by_seed(problem), step_size, steps, root_seed)
 
 

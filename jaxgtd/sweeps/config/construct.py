@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxgtd.algorithms import StepSize
 from jaxgtd.errors import InputError, is_ours, suggestion, users_code
 from jaxgtd.problems import arrays
 from jaxgtd.problems.files import read_array
@@ -59,6 +60,8 @@ def parameters(factory: Any) -> dict[str, inspect.Parameter]:
 def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
     """Check a value against a plain annotation, so that users' classes need no checks."""
     kind = getattr(parameter.annotation, "__name__", parameter.annotation)
+    if isinstance(value, StepSize):
+        return value
     if kind == "float" and not (isinstance(value, float) and math.isinf(value)):
         return number(name, value)
     if kind == "int":

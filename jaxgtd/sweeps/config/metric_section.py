@@ -3,12 +3,18 @@
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+
 from jaxgtd import metrics
-from jaxgtd.errors import InputError
-from jaxgtd.metrics.base import AnyMetric, Metric
+from jaxgtd.errors import InputError, users_code
+from jaxgtd.experiments.base import Experiment, optional
+from jaxgtd.metrics.base import BuiltInMetric
+from jaxgtd.metrics.users import AnyMetric, Metric, OwnMetric, as_array
 from jaxgtd.sweeps.config.axes import RESERVED
 from jaxgtd.sweeps.config.construct import find, is_import_path
 from jaxgtd.values import choice, shown
@@ -19,12 +25,32 @@ def _is_free(name: str) -> bool:
     return not taken and bool(re.fullmatch(r"[^\W\d_]\w{0,99}", name))
 
 
-def _read_metric(label: Any, entry: Any, folder: Path) -> AnyMetric:
+def _own_metric(name: str, experiments: Sequence[Experiment]) -> OwnMetric | None:
+    """Return the method of this name, if some cell has one where no built-in comes before it."""
+    built_in = metrics.BUILT_IN.get(name)
+    for experiment in experiments:
+        method = optional(partial(experiment.own_metric, name))
+        if method is None or (built_in and optional(partial(built_in.measure, experiment))):
+            continue
+        if built_in is None and not _is_free(name):
+            raise InputError(f"a result has its own use for the name {name}. Rename the method.")
+        with jax.enable_x64(True), users_code(f"the metric {name}"):
+            rank = jax.eval_shape(
+                lambda x, f=method: as_array(name, f(x)), np.zeros(experiment.features)
+            ).ndim
+        return OwnMetric(name, tuple(f"{name}_{axis}" for axis in range(rank)), built_in)
+    return None
+
+
+def _read_metric(
+    label: Any, entry: Any, folder: Path, experiments: Sequence[Experiment]
+) -> AnyMetric:
     if not (callable(entry) or isinstance(entry, Metric) or is_import_path(entry)):
-        name = choice("a metric", entry, metrics.BUILT_IN)
-        if label not in (None, name):
-            raise InputError(f"the built-in metric {name} cannot be renamed {shown(label)}.")
-        return metrics.BUILT_IN[name]
+        named: BuiltInMetric | OwnMetric | None = _own_metric(str(entry), experiments)
+        named = named or metrics.BUILT_IN[choice("a metric", entry, metrics.BUILT_IN)]
+        if label not in (None, named.name):
+            raise InputError(f"the metric {named.name} cannot be renamed {shown(label)}.")
+        return named
     found = find("a metric", entry, {}, folder)
     metric = found if isinstance(found, Metric) else Metric(found)
     metric = metric if label is None else dataclasses.replace(metric, name=label)
@@ -41,14 +67,16 @@ def _read_metric(label: Any, entry: Any, folder: Path) -> AnyMetric:
     return metric
 
 
-def read_metrics(given: Any, folder: Path) -> dict[str, AnyMetric]:
+def read_metrics(
+    given: Any, folder: Path, experiments: Sequence[Experiment]
+) -> dict[str, AnyMetric]:
     entries = [given] if isinstance(given, str | Metric) or callable(given) else given
     if not isinstance(entries, Mapping | Sequence) or not entries:
         raise InputError(f"metrics must be a list of at least one name, not {shown(given)}.")
     labelled = entries.items() if isinstance(entries, Mapping) else ((None, e) for e in entries)
     found: dict[str, AnyMetric] = {}
     for label, entry in labelled:
-        metric = _read_metric(label, entry, folder)
+        metric = _read_metric(label, entry, folder, experiments)
         if metric.name in found:
             raise InputError(f"the metric {metric.name} is repeated. Give each once.")
         found[str(metric.name)] = metric

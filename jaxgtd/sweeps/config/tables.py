@@ -1,5 +1,6 @@
 """Nested tables of settings. Their keys are put in one spelling here, as they come in."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping
 from typing import Any
 
@@ -14,8 +15,9 @@ _VERBATIM = {"metrics", "samples", "options", "boundaries_and_scales"}
 
 
 def is_section(value: Any) -> bool:
-    """Say whether a value is a table of settings. A Gymnasium table is a dict too, but is data."""
-    return isinstance(value, Mapping) and not is_table(value)
+    """Say whether it is a table of settings. A Gymnasium table and a chex dataclass are not."""
+    is_object = dataclasses.is_dataclass(value)
+    return isinstance(value, Mapping) and not is_object and not is_table(value)
 
 
 def nested(table: Mapping[Any, Any]) -> Table:

@@ -10,9 +10,10 @@ import numpy as np
 from jaxgtd import engines
 from jaxgtd.engines.program import Block
 from jaxgtd.sweeps.execution.devices import on_host
-from jaxgtd.sweeps.execution.measuring import Measurer, Values
+from jaxgtd.sweeps.execution.measuring import Divergence, Measurer, Values
 from jaxgtd.sweeps.planning.blocks import Job
 from jaxgtd.sweeps.planning.groups import Group
+from jaxgtd.sweeps.planning.state_checks import leaf_names
 from jaxgtd.sweeps.storage.pieces import Piece
 
 # An engine returns to Python about this often, so that Ctrl-C is heard.
@@ -29,7 +30,10 @@ def load_block(group: Group, job: Job, piece: Piece | None, device: Any) -> tupl
         inputs, carry = group.start(members, device)
     else:
         inputs = group.inputs(members)
-        carry = jax.tree.unflatten(jax.tree.structure(group.one_run), piece.carry)
+        # NumPy's files hold a type such as bfloat16 as plain bytes.
+        shapes, structure = jax.tree.flatten(group.one_run)
+        pairs = zip(piece.carry, shapes, strict=True)
+        carry = jax.tree.unflatten(structure, [leaf.view(shape.dtype) for leaf, shape in pairs])
     engine = engines.build(job.seed_range.engine, group.program, inputs, carry, device)
     return engine.load(inputs, carry), Measurer(group, members, inputs, engine, device)
 
@@ -49,7 +53,8 @@ class _Recorder:
         self._last_use = {step // 2: step for step in job.checkpoints} if tail else {}
         self.stops = sorted(self._checkpoints | set(self._last_use))
         self._halves: dict[int, Any] = piece.halves
-        self._diverged_at: Any = piece.diverged_at.astype(np.int32)
+        self._divergence = Divergence(piece.diverged_at.astype(np.int32))
+        self._leaves = [*leaf_names(group.one_run.own.learner), "the estimate"]
         self._travelling: dict[int, Values] = {}
 
     def record(self, step: int, block: Block) -> None:
@@ -58,8 +63,8 @@ class _Recorder:
         if step not in self._checkpoints:
             return
         skipped = self._halves[step // 2] if self._last_use else None
-        values, self._diverged_at = self._measurer.read(
-            block.buffers, step, self._diverged_at, skipped, last=step == self._last
+        values, self._divergence = self._measurer.read(
+            block.buffers, step, self._divergence, skipped, last=step == self._last
         )
         if self._last_use.get(step // 2) == step:
             del self._halves[step // 2]
@@ -77,7 +82,9 @@ class _Recorder:
 
     def finish(self) -> None:
         self._collect()
-        self._piece.diverged_at = np.asarray(self._diverged_at).astype(np.int64)
+        self._piece.diverged_at = np.asarray(self._divergence.at).astype(np.int64)
+        if (leaf := np.asarray(self._divergence.leaf).item()) < len(self._leaves):
+            self._piece.culprit = self._piece.culprit or self._leaves[leaf]
 
 
 def advance(

@@ -9,7 +9,7 @@ import numpy as np
 from jaxgtd.problems import FiniteProblem
 from jaxgtd.sweeps.execution.advancing import load_block
 from jaxgtd.sweeps.execution.devices import on_host
-from jaxgtd.sweeps.execution.measuring import measuring_bytes
+from jaxgtd.sweeps.execution.measuring import Divergence, measuring_bytes
 from jaxgtd.sweeps.execution.preparing import CheckedSweep, Work
 from jaxgtd.sweeps.planning.blocks import Job, jobs_of
 from jaxgtd.sweeps.planning.groups import Group
@@ -40,7 +40,10 @@ def _block_seconds(group: Group, job: Job, device: Any) -> np.ndarray:
     checkpoints, done = job.checkpoints, 0
     with group.precision():
         block, measurer = load_block(group, job, None, device)
-        span, finite = max(16, block.granule), np.full(job.seed_range.shape, -1, np.int32)
+        span, finite = (
+            max(16, block.granule),
+            Divergence(np.full(job.seed_range.shape, -1, np.int32)),
+        )
         for _ in range(2):  # the first reading compiles
             block.advance(done, done := done + block.granule)
             began = time.perf_counter()

@@ -20,7 +20,6 @@ from jaxgtd.engines.program import Engine, Inputs, PyTree
 from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.experiments.program import Run, RunProgram
 from jaxgtd.experiments.snapshots import running_sums, snapshot
-from jaxgtd.metrics.errors import NEAREST
 from jaxgtd.sweeps.execution.answers import Answers, Functions, answers_of, for_each_run
 from jaxgtd.sweeps.planning.groups import Group, Members
 
@@ -39,6 +38,15 @@ _compiled = Recent(64)
 def measuring_bytes(runs: int, features: int) -> int:
     """Return the memory that measuring a block takes on a CPU, beside copies of the block."""
     return _BATCH_COPIES * 8 * min(runs * features, max(_BATCH_NUMBERS["cpu"], features))
+
+
+class Divergence(NamedTuple):
+    """Which of a block's runs have diverged."""
+
+    at: ArrayLike  # [setting, stream] int32s: when each was seen to, or −1
+    # The first leaf of the learner's state that was then not finite. One past the last is the
+    # estimate.
+    leaf: ArrayLike = np.int32(2**31 - 1)
 
 
 class _Output(NamedTuple):
@@ -62,9 +70,9 @@ def _outputs(group: Group, last: bool) -> tuple[_Output, ...]:
     outputs = []
     for name, metric in group.recording.metrics.items():
         if last or not metric.at_the_end:
-            worst = -jnp.inf if metric.higher_is_better else jnp.inf
-            shape, when_diverged = group.metric_shapes[name], None if metric is NEAREST else worst
-            outputs.append(_Output(name, shape, when_diverged, metric.is_error))
+            # With no direction known, either infinity could pass for the best value.
+            worst = {True: -jnp.inf, False: jnp.inf, None: None}[metric.higher_is_better]
+            outputs.append(_Output(name, group.metric_shapes[name], worst, metric.is_error))
     return tuple(outputs)
 
 
@@ -91,19 +99,21 @@ class _Reader:
     def _one_run(
         self, outputs: tuple[_Output, ...], functions: Functions, given: PyTree
     ) -> tuple[Values, Array]:
+        """Return the metrics, and the first leaf that is not finite, or −1."""
         run, vectors, skipped, diverged = given
         seen = snapshot(self.program.step, run, vectors, skipped)
-        leaves = zip(jax.tree.leaves(run.learner), self.watched, strict=True)
-        state = [leaf for leaf, watched in leaves if watched]
         # An estimate is often a leaf of the state, and XLA then makes the two tests one.
         estimates = vectors if run.average is None else (seen.weights, seen.auxiliary)
-        for leaf in jax.tree.leaves((estimates, state)):
-            diverged |= ~jnp.isfinite(leaf).all()
+        parts, culprit = [*jax.tree.leaves(run.learner), estimates], jnp.int32(-1)
+        for place in np.flatnonzero([*self.watched, True])[::-1]:
+            for leaf in jax.tree.leaves(parts[place]):
+                culprit = jnp.where(jnp.isfinite(leaf).all(), culprit, np.int32(place))
+        diverged |= culprit >= 0
         values = {each.name: jnp.full(each.shape, jnp.nan) for each in outputs}
         for each in outputs:
             if each.name in functions:
                 values[each.name] = each.recorded(functions[each.name](seen), diverged)
-        return values, diverged
+        return values, culprit
 
     def read(
         self,
@@ -112,15 +122,18 @@ class _Reader:
         inputs: Inputs,
         answers: Answers,
         step: Array,
-        diverged_at: Array,
+        before: Divergence,
         skipped: Sums | None,
-    ) -> tuple[Values, Array]:
-        given = *self._runs(buffers, inputs), skipped, diverged_at >= 0
+    ) -> tuple[Values, Divergence]:
+        finite = jnp.less(before.at, 0)
+        given = *self._runs(buffers, inputs), skipped, ~finite
         rows = jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2), given)
         one_run = functools.partial(self._one_run, outputs)
         found = for_each_run(one_run, answers, rows, self.batch_numbers)
-        values, diverged = jax.tree.map(lambda x: x.reshape(*inputs.shape, *x.shape[1:]), found)
-        return values, jnp.where(diverged & (diverged_at < 0), step, diverged_at)
+        values, culprits = jax.tree.map(lambda x: x.reshape(*inputs.shape, *x.shape[1:]), found)
+        new = finite & (culprits >= 0)
+        leaf = jnp.minimum(before.leaf, jnp.where(new, culprits, before.leaf).min())
+        return values, Divergence(jnp.where(new, step, before.at), leaf)
 
 
 class Measurer:
@@ -167,18 +180,18 @@ class Measurer:
         return self._call("sums", (buffers, self._inputs))
 
     def read(
-        self, buffers: PyTree, step: int, diverged_at: ArrayLike, skipped: Sums | None, last: bool
-    ) -> tuple[Values, Array]:
-        """Return the metrics, on their way to the host, and `diverged_at` brought up to date.
+        self, buffers: PyTree, step: int, before: Divergence, skipped: Sums | None, last: bool
+    ) -> tuple[Values, Divergence]:
+        """Return the metrics, on their way to the host, and which runs have diverged.
 
         Args:
             buffers: The block's.
             step: The checkpoint.
-            diverged_at: [setting, stream] int32s: when each run was seen to diverge, or −1.
+            before: Which had diverged at the last one.
             skipped: The sums of the part of the run that a tail average leaves out.
             last: Whether to add the metrics that are measured only at the end.
         """
-        arguments = buffers, self._inputs, self._answers, np.int32(step), diverged_at, skipped
+        arguments = buffers, self._inputs, self._answers, np.int32(step), before, skipped
         values, diverged = self._call("last" if last else "read", arguments)
         if self._device.platform != "cpu":
             jax.copy_to_host_async(values)

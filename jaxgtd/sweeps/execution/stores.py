@@ -98,6 +98,7 @@ class InMemory:
     ) -> None:
         self._plan, self._groups, self.progress = plan, groups, progress
         self.arrays = {name: variable.empty() for name, variable in variables.items()}
+        self.culprits: set[str] = set()
         self._lock = threading.Lock()
 
     def fetch(self, job: Job) -> Piece | None:
@@ -107,6 +108,7 @@ class InMemory:
         if piece.covers(job.checkpoints):
             with self._lock:
                 place(self.arrays, self._plan, self._groups[job.seed_range.group], job, piece)
+                self.culprits.add(piece.culprit)
 
 
 class OnDisk:

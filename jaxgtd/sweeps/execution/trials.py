@@ -57,6 +57,7 @@ def _agreeing(found: np.ndarray, stored: np.ndarray, tolerance: float) -> np.nda
         axis=tuple(range(1, sizes.ndim)), where=np.isfinite(sizes), initial=0, keepdims=True
     )
     close = np.isclose(found, stored, rtol=0, atol=tolerance * scale, equal_nan=True)
+    close |= ~np.isfinite(found) & ~np.isfinite(stored)  # both have diverged
     return close.reshape(*found.shape[:2], -1).all(axis=2)
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,17 +19,20 @@ from jaxgtd.engines.program import Carry, Inputs
 from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.errors import InputError, users_code
 from jaxgtd.experiments.base import Experiment
-from jaxgtd.experiments.program import RunProgram, Setting, Stream
+from jaxgtd.experiments.program import RunProgram, Setting, Stream, Tables
 from jaxgtd.experiments.snapshots import snapshot
 from jaxgtd.kernels import sparse
 from jaxgtd.kernels.draws import threefry, word_threshold
 from jaxgtd.kernels.parameters import holds_foreign_code, split
 from jaxgtd.metrics.base import Measure, Snapshot
+from jaxgtd.metrics.users import UsersMeasure
 from jaxgtd.problems.arrays import Ints, narrowed
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.planning.plan import Plan
 from jaxgtd.sweeps.planning.recording import Recording
+from jaxgtd.sweeps.planning.state_checks import check_no_references, check_storable, check_unchanged
 
+_FEW_NUMBERS = 16  # an array field with more goes in the tables
 _LEARNING = ("algorithm", "recursion", "step_size")
 
 
@@ -103,7 +106,10 @@ class Group:
         return cell.instances[seed] if cell.varies_by_seed else cell.experiment
 
     @cached_property
-    def tables(self) -> Any:
+    def tables(self) -> Tables:
+        return Tables(self._problem_tables(), self._learner_numbers[1])
+
+    def _problem_tables(self) -> Any:
         if (source := self.experiment.step.source) is None:
             return None
         # Problems lie seed by seed, so that more seeds leave the earlier ones where they are.
@@ -146,7 +152,7 @@ class Group:
             # Each stream has its own chance of holding, so this one only says that some do.
             step = dataclasses.replace(step, sampling=dataclasses.replace(step.sampling, hold=0.5))
         stream, words = jax.tree.map(lambda leaf: leaf[0], self._columns), []
-        jax.eval_shape(lambda *given: words.append(step.words(*given)), self.tables, stream)
+        jax.eval_shape(lambda *given: words.append(step.words(*given)), self.tables.problem, stream)
         program = RunProgram(
             step,
             words[0],
@@ -157,7 +163,9 @@ class Group:
             episodes=self.recording.episodes if self._earns else 0,
             refreshed_length=0,
             code=experiment.shared if self.is_foreign else None,
+            cuts_traces=experiment.cuts_traces,
         )
+        program = dataclasses.replace(program, scheduled=self._scheduled(program))
         if not step.is_sparse:
             return program
         state = self._traced(program).out_info[1].learner
@@ -167,6 +175,25 @@ class Group:
         )
         return dataclasses.replace(program, refreshed_length=experiment.features if kept else 0)
 
+    def _scheduled(self, program: RunProgram) -> tuple[str, ...]:
+        """Return the fields that reach a step as numbers: all but those that a learner calls."""
+
+        def runs(*names: str) -> bool:
+            try:
+                self._traced(dataclasses.replace(program, scheduled=names))
+            except (InputError, TypeError):
+                return False
+            return True
+
+        algorithm = self.experiment.algorithm
+        names = tuple(algorithm.schedules if self.is_foreign else algorithm.changing_fields)
+        if not names or runs(*names):
+            return names
+        if runs():
+            return ()
+        # Where nothing runs, the fault is reported with every field as a number.
+        return tuple(filter(runs, names)) or names
+
     @property
     def _earns(self) -> bool:
         try:
@@ -175,19 +202,33 @@ class Group:
             return False
         return True
 
+    def _stacked(self, owner: Any, numbers: Sequence[Any]) -> np.ndarray:
+        return narrowed(f"a setting of {type(owner).__name__}", numbers, self.experiment.dtype)
+
+    @cached_property
+    def _learner_numbers(self) -> tuple[list[np.ndarray], dict[int, np.ndarray]]:
+        """Each of the learner's numbers for every setting, and the tables of its large arrays."""
+        learner, schedules = self.experiment.learner, self.experiment.algorithm.schedules
+        # A schedule is tabulated apart from the step, where the tables are not at hand.
+        in_schedules = {id(number) for each in schedules.values() for number in split(each)[0]}
+        columns, tables = [], {}
+        rows = (split(row[0].experiment.learner)[0] for row in self.cells)
+        for place, column in enumerate(zip(*rows, strict=True)):
+            if np.size(column[0]) <= _FEW_NUMBERS or id(column[0]) in in_schedules:
+                columns.append(self._stacked(learner, column))
+                continue
+            distinct = {id(array): array for array in column}
+            row_of = {key: row for row, key in enumerate(distinct)}
+            tables[place] = self._stacked(learner, list(distinct.values()))
+            columns.append(np.array([row_of[id(array)] for array in column], np.int32))
+        return columns, tables
+
     @cached_property
     def settings(self) -> Setting:
         """A row for each learner setting."""
-
-        def stacked(parts: list[Any]) -> list[np.ndarray]:
-            columns = zip(*(split(part)[0] for part in parts), strict=True)
-            name = f"a setting of {type(parts[0]).__name__}"
-            return [narrowed(name, column, self.experiment.dtype) for column in columns]
-
-        heads = [row[0] for row in self.cells]
-        return Setting(
-            stacked([c.experiment.learner for c in heads]), stacked([c.step_size for c in heads])
-        )
+        columns = zip(*(split(row[0].step_size)[0] for row in self.cells), strict=True)
+        sizes = [self._stacked(self.first.step_size, column) for column in columns]
+        return Setting(self._learner_numbers[0], sizes)
 
     @cached_property
     def _columns(self) -> Stream:
@@ -267,22 +308,10 @@ class Group:
         """The shapes of a block of one run. Tracing it checks the user's code."""
         name, features = self.experiment.algorithm.name, self.experiment.features
         carry, before, after, (estimate, _) = self.traced_step.out_info
-        if any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(carry)):
-            raise InputError(
-                "a learner's state cannot hold a JAX key, and the key_data of one would be the "
-                "same in every seed. For noise of your own, write a [recursion]."
-            )
-        old, new = (
-            jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", run) for run in (before, after)
-        )
-        for part, was, now in (
-            (f"{name}'s", old.learner, new.learner),
-            ("the environment's", old.actor, new.actor),
-        ):
-            if was != now:
-                raise InputError(
-                    f"{part} state must keep its shapes and types, but {was} became {now}."
-                )
+        check_storable(carry)
+        check_unchanged(f"{name}'s", before.learner, after.learner)
+        check_unchanged("the environment's", before.actor, after.actor)
+        check_no_references(name, self.traced_step.lojax.jaxpr)
         is_sparse = isinstance(estimate, sparse.SparseWeights)
         if (
             getattr(estimate, "shape", None) != (features,)
@@ -296,8 +325,15 @@ class Group:
         for row, cells in enumerate(self.cells):
             experiment = cells[0].experiment
             numbers, name = split(experiment.learner)[0], experiment.algorithm.name
-            for given, held in zip(numbers, self.settings.learner, strict=True):
-                lost = _is_ordinary(given) & ~_is_ordinary(held[row])
+            for place, (given, column) in enumerate(
+                zip(numbers, self.settings.learner, strict=True)
+            ):
+                held = (
+                    self.tables.fields[place][column[row]]
+                    if place in self.tables.fields
+                    else column[row]
+                )
+                lost = _is_ordinary(given) & ~_is_ordinary(held)
                 if lost.any() and not np.all(given == experiment.traits.radius):
                     yield f'a setting of {name} is past float32\'s range. Set dtype = "float64".'
 
@@ -336,6 +372,11 @@ class Group:
             self._functions[measure] = measure.function(self.snapshot)
         return self._functions[measure]
 
+    def users_traces(self, name: str, seeds: int | None = None) -> list[jax.stages.Traced]:
+        """Return the trace of each of those measures that is a user's."""
+        measures = self.measures(name, seeds)
+        return [each.traced(self.snapshot) for each in measures if isinstance(each, UsersMeasure)]
+
     @cached_property
     def metric_shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each metric of one run: the largest, if it differs between cells."""
@@ -347,8 +388,8 @@ class Group:
             if metric.needs != "state":
                 shapes[name] = tuple(sizes[dim] for dim in metric.dims)
             else:
-                found = [each.traced(self.snapshot).out_info.shape for each in self.measures(name)]
-                shapes[name] = tuple(map(max, zip(*found, strict=True)))
+                found = [each.out_info.shape for each in self.users_traces(name)]
+                shapes[name] = tuple(map(max, zip((0,) * len(metric.dims), *found, strict=True)))
         return shapes
 
     def bytes_per_run(self, checkpoints: int) -> int:

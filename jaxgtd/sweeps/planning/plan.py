@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxgtd.errors import located, printable
-from jaxgtd.metrics.base import AnyMetric
+from jaxgtd.metrics.users import AnyMetric
 from jaxgtd.sweeps.config.cells import Cell, expand
 from jaxgtd.sweeps.config.checkpoints import Rule, checkpoints
 from jaxgtd.sweeps.config.description import Description
@@ -67,7 +67,8 @@ def make_plan(description: Description, dense: bool = False) -> Plan:
     """Build and check every cell. With `dense`, no features are sparse."""
     with located(description.origin):
         cells, given = expand(description, dense), description.metrics
-        requested = None if given is None else read_metrics(given, description.folder)
+        experiments = list(dict.fromkeys(cell.experiment for cell in cells))
+        requested = None if given is None else read_metrics(given, description.folder, experiments)
         taken = {word for name, each in (requested or {}).items() for word in (name, *each.dims)}
         layout = Layout(description.cases, cells, taken - {"feature"})
         rule = description.checkpoints or _DEFAULT_CHECKPOINTS

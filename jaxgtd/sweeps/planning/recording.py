@@ -7,8 +7,9 @@ from functools import partial
 from jaxgtd import metrics
 from jaxgtd.errors import InputError, Unavailable, located
 from jaxgtd.experiments.base import Experiment, optional
-from jaxgtd.metrics.base import AnyMetric, Measure
+from jaxgtd.metrics.base import Measure
 from jaxgtd.metrics.errors import NEAREST
+from jaxgtd.metrics.users import AnyMetric, Metric
 from jaxgtd.sweeps.planning.plan import SOLVED_SECTIONS, Note, Plan
 
 
@@ -48,10 +49,22 @@ def _unmeasured_notes(plan: Plan) -> Iterable[Note]:
             yield plan.note(cell, f"no error is measured: {reason}", SOLVED_SECTIONS)
 
 
+def _unaveraged_notes(plan: Plan) -> Iterable[Note]:
+    for name, metric in (plan.requested or {}).items():
+        for cell in plan.cells:
+            if isinstance(metric, Metric) and cell.experiment.algorithm.average != "none":
+                text = (
+                    f"the metric {name} reads the last state, and not its average. For that, give "
+                    f"{cell.experiment.algorithm.name} a method {name}(self, estimate), and list "
+                    "its name under metrics."
+                )
+                yield plan.note(cell, text, SOLVED_SECTIONS)
+
+
 def choose_recording(plan: Plan) -> Recording:
     """Return the metrics asked for, or the defaults. A metric that no cell has is refused."""
     experiments = list(dict.fromkeys(each for cell in plan.cells for each in cell.instances))
-    notes = list(_unmeasured_notes(plan)) if plan.requested is None else []
+    notes = list(_unmeasured_notes(plan) if plan.requested is None else _unaveraged_notes(plan))
     measures: dict[str, dict[Experiment, Measure]] = {}
     with located(plan.description.origin):
         chosen = dict(plan.requested or _default_metrics(cell.experiment for cell in plan.cells))

@@ -14,9 +14,12 @@ from jaxgtd.theory.curves import Schedule
 from jaxgtd.theory.long_run import exact_moments, long_run_error
 from jaxgtd.theory.models import Model
 from jaxgtd.theory.stability import Caution, cautions
+from jaxgtd.theory.streams import Cancelling
 
 # An exact curve has reached its asymptote within this factor, and this difference of slopes.
 _REACHED, _SLOPE_REACHED = 1.5, 0.15
+_MOST_DEPARTURE = 0.1
+_NOT_LINEAR = "the update is far from linear at a step of this size"
 _SCATTERED = "the projection is active at the limit: the step scatters the weights to the edge."
 
 
@@ -51,6 +54,7 @@ class Prediction:
         self.asymptote = Asymptote()
         self.errors = np.full(checkpoints, np.nan)
         self.reasons: list[str] = []
+        self.is_linear_yet = True  # whether the model describes the update at the run's end
 
     @property
     def reason(self) -> str:
@@ -68,6 +72,8 @@ class Prediction:
                 f"{experiment.algorithm.name} takes no steps, and the theory is of learners that "
                 "do."
             )
+        if changing := experiment.algorithm.changing_fields:
+            raise Unavailable(f"{changing[0]} changes with time.")
         if experiment.task.fixed_point is not None:
             raise Unavailable("the error is measured from a given fixed_point, not from the limit.")
         if cell.varies_by_seed:
@@ -88,7 +94,7 @@ class Prediction:
         projects = self.experiment.traits.radius is not None or self.clearance < math.inf
         for found in cautions(model, self.steps, schedule_of(self.cell), self.cell.steps, projects):
             if found.diverges:
-                ending = "cannot converge" if projects else "diverges"
+                ending = "diverges" if model.is_affine and not projects else "cannot converge"
                 found = found._replace(
                     fault=f"{found.fault}, so {self.experiment.algorithm.name} {ending}"
                 )
@@ -105,8 +111,22 @@ class Prediction:
         scatter = found.constant if found.exponent == 0 and not model.limit_offset.any() else 0.0
         if max(0.0 if exact is None else np.trace(exact.second), scatter) > self.clearance**2:
             return self.refuse(_SCATTERED)
+        if model.departure is not None and model.noisy and not model.wanders:
+            try:
+                last_step = schedule_of(self.cell).at(self.cell.steps - 1)
+                self.is_linear_yet = model.departure(last_step) <= _MOST_DEPARTURE
+            except Cancelling:
+                pass  # the asymptote says so
+            except Unavailable as reason:
+                return self.refuse(reason)
+        if not (self.is_linear_yet or self.steps.decay):
+            return self.refuse(f"{_NOT_LINEAR}. Try a smaller one.")
         self.asymptote = found
         self.reasons.append(found.reason)
+        if not self.is_linear_yet:
+            self.reasons.append(
+                f"the run is too short to near this limit: at its end {_NOT_LINEAR}."
+            )
 
     def check_curve(self) -> None:
         """Raise `Unavailable` unless the recursion of the moments describes the runs exactly."""
@@ -147,6 +167,8 @@ class Prediction:
         """Return 1 if the run ends on its asymptote, 0 if it ends before, or NaN if not known."""
         if self.model is None or math.isnan(exponent := self.asymptote.exponent):
             return math.nan
+        if not self.is_linear_yet:
+            return 0.0
         exact, checks = self.errors, []
         if exact[-1] > 0 and self.asymptote.constant > 0:
             ratio = exact[-1] / (self.asymptote.constant * steps[-1] ** exponent)
@@ -156,6 +178,8 @@ class Prediction:
             checks.append(abs(slope - exponent) < _SLOPE_REACHED)
         if checks:
             return float(all(checks))
+        if self.steps.decay == 1 and exponent > -1:  # the start's own fading is the asymptote
+            return 0.0 if self.cell.steps < 10 * self.cell.step_size.offset else math.nan
         return 0.0 if self._time < 1 else math.nan
 
     @property

@@ -141,7 +141,7 @@ class Predictions:
             if (found := value(prediction)) is not None:
                 part: Any = *place, *map(slice, np.shape(found))
                 values[part] = found
-        return (*layout.dims, *sizes), values
+        return (*layout.dims, *sizes), values.astype(str) if text else values
 
 
 def for_result(plan: Plan, measures_error: bool) -> tuple[dict[str, Variable], list[Note]]:

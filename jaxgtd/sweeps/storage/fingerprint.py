@@ -5,11 +5,13 @@ from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import sparse
 
 from jaxgtd.engines.digests import digest
 from jaxgtd.errors import is_ours
+from jaxgtd.kernels.parameters import is_key
 
 CODE = "<code>"  # stands for anything but data, since code is known by its trace
 
@@ -17,8 +19,8 @@ _LONGEST = 120
 
 
 def _array_digest(value: Any) -> str:
-    array = np.asarray(value)
-    array = array.astype(np.float64) if array.dtype.kind in "biuf" else array.astype(str)
+    array = np.asarray(jax.random.key_data(value) if is_key(value) else value)
+    array = array.astype(np.float64 if np.can_cast(array.dtype, np.float64, "same_kind") else str)
     return digest(str(array.shape).encode() + array.tobytes())
 
 
@@ -34,7 +36,7 @@ def fingerprint(value: Any) -> str:
     if sparse.issparse(value):
         entries = value.tocoo()
         return fingerprint((value.shape, *entries.coords, entries.data))
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
         text = ", ".join(sorted(map(fingerprint, value.items())))
     elif isinstance(value, list | tuple):
         text = ", ".join(map(fingerprint, value))

@@ -109,7 +109,7 @@ def identity(plan: Plan, recording: Recording) -> dict[str, str]:
         found[section + key] = column[0] if len(set(column)) == 1 else fingerprint(column)
     for number, case in enumerate(plan.description.cases):
         axes = [
-            f"{'.'.join(a.key)} = {fingerprint(a.labels)}{' together' if a.together else ''}"
+            f"{'.'.join(a.key)} = {fingerprint(a.stored_labels)}{' together' * a.together}"
             for a in case.axes
         ]
         label = "the axes" if case.name is None else f"case {number + 1}"
@@ -142,7 +142,7 @@ def code_digest(group: Group, seeds: range) -> str | None:
         for seed in (seeds if group.first.varies_by_seed else [0])
     ]
     # What `__post_init__` derives is among these numbers, and so are the problems of later seeds.
-    data: list[Any] = [group.settings]
+    data: list[Any] = [group.settings, group.tables.fields]
     for task in tasks:
         if _is_environment(task):
             data += [split(task.problem)[0], getattr(task.problem, "initial_weights", None)]
@@ -155,10 +155,9 @@ def code_digest(group: Group, seeds: range) -> str | None:
     try:
         with group.precision():
             traces = [trace_digest(group.traced_step.lojax.jaxpr)]
-            for name, metric in sorted(group.recording.metrics.items()):
-                if metric.needs == "state":
-                    traced = [each.traced(group.snapshot) for each in group.measures(name, seeds=1)]
-                    traces += [trace_digest(each.lojax.jaxpr, coarse=True) for each in traced]
+            for name in sorted(group.recording.metrics):
+                traced = group.users_traces(name, seeds=1)
+                traces += [trace_digest(each.lojax.jaxpr, coarse=True) for each in traced]
     except Opaque:
         return None
     return digest(str([*map(fingerprint, data), *traces]).encode())

@@ -28,6 +28,7 @@ class Piece:
     finals: dict[int, dict[str, Floats]] = field(default_factory=dict)
     # For a tail average: the running sums halfway to each checkpoint still to come.
     halves: dict[int, list[Floats]] = field(default_factory=dict)
+    culprit: str = ""  # the part of the state that was first seen not to be finite
 
     def covers(self, checkpoints: tuple[int, ...]) -> bool:
         return checkpoints[-1] in self.readings
@@ -44,6 +45,7 @@ def save_piece(path: Path, piece: Piece) -> None:
         "name": path.stem,
         "checkpoints": np.array(steps, np.int64),
         "diverged_at": piece.diverged_at,
+        "culprit": piece.culprit,
     }
     arrays |= {f"carry/{index}": leaf for index, leaf in enumerate(piece.carry)}
     for name in piece.readings[steps[0]] if steps else ():
@@ -86,7 +88,7 @@ def _read_piece(archive: zipfile.ZipFile, name: str, skipped: tuple[str, ...]) -
     if arrays["name"] != name or arrays["members"] != len(members) - 1:
         raise ValueError
     carry = [] if skipped else [arrays[f"carry/{index}"] for index in range(leaves)]
-    piece = Piece(step, carry, arrays["diverged_at"])
+    piece = Piece(step, carry, arrays["diverged_at"], culprit=str(arrays.get("culprit", "")))
     piece.readings = {checkpoint: {} for checkpoint in arrays["checkpoints"].tolist()}
     for key, values in arrays.items():
         kind, *rest = key.split("/")

@@ -68,10 +68,20 @@ def run_variables(plan: Plan, groups: list[Group]) -> dict[str, RunVariable]:
             {} if metric.at_the_end and not plan.layout.has_horizons else {"step": len(plan.steps)}
         )
         sizes = runs | along | {dim: lengths[dim] for dim in metric.dims}
-        found[name] = RunVariable(
-            sizes, np.float64, {"higher_is_better": int(metric.higher_is_better)}
-        )
+        attributes = {"higher_is_better": int(bool(metric.higher_is_better))}
+        if metric.higher_is_better is None:
+            attributes["has_direction"] = 0
+        found[name] = RunVariable(sizes, np.float64, attributes)
     return found | {"diverged_at": RunVariable(runs, np.int64, {})}
+
+
+def _weight_labels(plan: Plan) -> dict[str, tuple[str, list[int]]]:
+    """Return each weight's state and action, as coordinates, if all cells agree on them."""
+    first, *others = dict.fromkeys(cell.experiment for cell in plan.cells)
+    labels = first.weight_labels
+    if any(other.weight_labels != labels for other in others):
+        return {}
+    return {name: ("feature", values) for name, values in labels.items()}
 
 
 def skeleton(
@@ -84,6 +94,8 @@ def skeleton(
     coordinates = {**plan.layout.coordinates, "step": np.array(plan.steps)}
     for dim, size in (pair for variable in variables.values() for pair in variable.sizes.items()):
         coordinates.setdefault(dim, np.arange(size) + (1 if dim == "episode" else 0))
+    if "feature" in coordinates:
+        coordinates = _weight_labels(plan) | coordinates
     provenance = {
         "format_version": FORMAT_VERSION,
         "sweep": json.dumps(_plain(plan.description.given), ensure_ascii=False),

@@ -1,0 +1,55 @@
+"""What the state of a user's learner or recursion must be like, said in its own names."""
+
+from collections.abc import Hashable
+
+import jax
+from jax.extend.core import Jaxpr, subjaxprs
+
+from jaxgtd.engines.program import PyTree
+from jaxgtd.errors import InputError
+from jaxgtd.kernels.parameters import is_key
+
+
+def leaf_names(state: PyTree) -> list[str]:
+    """Return the name of each leaf, such as state.weights or state['x'][0]."""
+    return [f"state{jax.tree_util.keystr(path)}" for path, _ in jax.tree.leaves_with_path(state)]
+
+
+def _kind(leaf: jax.ShapeDtypeStruct) -> str:
+    return f"{leaf.dtype}{list(leaf.shape)}"
+
+
+def check_unchanged(owner: str, before: PyTree, after: PyTree) -> None:
+    """Refuse a state whose structure, shapes or types a step changes."""
+    rule = f"{owner} state must keep its shapes and types"
+    form: Hashable = jax.tree.structure(before)
+    if form != jax.tree.structure(after):
+        if isinstance(after, tuple) and after and form == jax.tree.structure(after[0]):
+            raise InputError(f"{rule}, but a step returned more beside it. Return the state alone.")
+        old, new = (jax.tree.map(_kind, state) for state in (before, after))
+        raise InputError(f"{rule}, but {old} became {new}.")
+    for name, old, new in zip(
+        leaf_names(before), *map(jax.tree.leaves, (before, after)), strict=True
+    ):
+        if _kind(old) != _kind(new):
+            raise InputError(
+                f"{rule}, but {_kind(old)} became {_kind(new)} in {name}. Have it start as that."
+            )
+
+
+def check_storable(state: PyTree) -> None:
+    for leaf in jax.tree.leaves(state):
+        if is_key(leaf):
+            raise InputError(
+                "a learner's state cannot hold a JAX key, and the key_data of one would be the "
+                "same in every seed. For noise of your own, write a [recursion]."
+            )
+        if jax.dtypes.itemsize_bits(leaf.dtype) < 8:
+            raise InputError(f"a state cannot hold {leaf.dtype}. Use a type of 8 bits or more.")
+
+
+def check_no_references(name: str, jaxpr: Jaxpr) -> None:
+    if any(equation.primitive.name == "new_ref" for equation in jaxpr.eqns):
+        raise InputError(f"{name} uses jax.new_ref, which no engine runs. Use x.at[i].set(y).")
+    for inner in subjaxprs(jaxpr):
+        check_no_references(name, inner)

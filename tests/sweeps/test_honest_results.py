@@ -1,0 +1,116 @@
+"""What a result says of diverged runs, of averages, and of the values that its axes had."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxgtd
+from jaxgtd import analysis
+from tests.helpers.sweeps import MDP, sweep, warned
+
+
+@dataclass(frozen=True)
+class Descent:
+    level: float = 1.0
+    layers: tuple = ()
+
+    def init(self, key):
+        return jnp.zeros(2)
+
+    def step(self, state, key, step_size):
+        return state - step_size * (state - self.level + jax.random.normal(key, (2,)))
+
+    def estimate(self, state):
+        return state
+
+    def fixed_point(self):
+        return np.full(2, self.level)
+
+    def distance(self, estimate):
+        return jnp.sum((estimate - self.level) ** 2)
+
+
+@dataclass(frozen=True)
+class LogsAMean:
+    def init(self, key):
+        return {"x": jnp.zeros(()), "mean_return": jnp.zeros(())}
+
+    def step(self, state, key, step_size):
+        return {
+            "x": state["x"] + step_size,
+            "mean_return": state["x"] / state["x"] + state["mean_return"],
+        }
+
+    def estimate(self, state):
+        return state["x"]
+
+
+DESCENT = {"steps": 200, "seeds": 8, "recursion": Descent, "step_size": {"power": 0.6}}
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_divergence_is_counted_and_its_leaf_is_named(saved, tmp_path):
+    description = DESCENT | {"recursion": LogsAMean, "metrics": ["weights"]}
+    _, text = warned(jaxgtd.run, description, tmp_path if saved else None)
+    assert "8 of 8 runs diverged" in text and "mean_return" in text
+
+
+@pytest.mark.parametrize("higher_is_better", [None, True])
+def test_a_diverged_run_never_wins(higher_is_better):
+    metric = jaxgtd.Metric(lambda state, _: -jnp.abs(state).sum(), "gain", (), higher_is_better)
+    description = DESCENT | {"step_size": 1, "sweep": {"step_size": [0.1, 9]}, "metrics": [metric]}
+    gain = jaxgtd.run(description).gain
+    assert gain.isel(step=-1).mean("seed").idxmax().item() == 0.1
+    assert analysis.best_step_size(gain, higher_is_better=True).scale.item() == 0.1
+    assert analysis.compare(gain.sel(scale=9), gain.sel(scale=0.1)).verdict[-1] != "higher"
+
+
+def test_a_method_measures_the_average_with_its_cells_fields_and_a_function_is_warned_of():
+    def last(state, solution):
+        return jnp.sum((state - solution.fixed_point) ** 2)
+
+    averaged = {"recursion": {"name": Descent, "average": "uniform"}}
+    more = {
+        "metrics": ["squared_error", "distance", last],
+        "sweep": {"recursion.level": [1.0, 3.0]},
+    }
+    result, text = warned(jaxgtd.run, DESCENT | averaged | more)
+    assert_allclose(result.distance, result.squared_error, rtol=1e-6)
+    assert "the metric last reads the last state, and not its average" in text
+
+
+def test_a_metric_that_returns_a_dict_is_told_so():
+    metric = jaxgtd.Metric(lambda state, _: {"x": state[0]}, "parts")
+    with pytest.raises(jaxgtd.InputError, match="Write a metric for each value"):
+        jaxgtd.run(DESCENT | {"metrics": [metric]})
+
+
+def test_an_optimizer_that_keeps_its_own_weights_gets_a_warning():
+    def text(optimizer):
+        return warned(jaxgtd.run, sweep(algorithm={"name": "td", "optimizer": optimizer}))[1]
+
+    assert "optimizer" in text(optax.contrib.schedule_free_sgd(1.0))
+    assert "optimizer" not in text(optax.adam(1.0))
+
+
+def test_labels_keep_their_values(tmp_path):
+    seeds = [7, 2**63 + 5, 2**63 + 6]
+    axes = {"root_seed": seeds, "recursion.layers": [(16, 16), (32,)]}
+    result = jaxgtd.run(DESCENT | {"sweep": axes}, tmp_path)
+    assert result.root_seed.values.tolist() == seeds
+    assert result.layers.values.tolist() == ["(16, 16)", "(32,)"]
+
+
+def test_tabular_weights_are_labelled_by_state_and_action(tmp_path):
+    problem = {key: MDP[key] for key in ("transitions", "rewards", "discount")}
+    description = {"problem": problem, "algorithm": "q_learning", "metrics": ["weights"]}
+    description |= {"steps": 20_000, "seeds": 8, "step_size": {"power": 0.6}}
+    weights = jaxgtd.run(description, tmp_path).weights.isel(step=-1).mean("seed")
+    table = weights.set_index(feature=["state", "action"]).unstack()
+    assert table.dims == ("state", "action")
+    assert_allclose(table, jaxgtd.solve(description)[0]["action_values"], atol=0.05)
