@@ -12,7 +12,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import xarray as xr
@@ -20,6 +20,7 @@ import xarray as xr
 from jaxgtd.analysis import (
     check_normality,
     fit_rate,
+    judge_rate,
     mean_curve,
     measure_bias,
     measure_covariance,
@@ -41,6 +42,7 @@ class Recursion:
     offset: float
     horizon: int
     start: float = 0.0
+    scatter: float = 0.0  # the start's standard deviation, in a Gaussian recursion
 
     @cached_property
     def steps(self) -> np.ndarray:
@@ -53,7 +55,7 @@ class Recursion:
 
     @property
     def exponent(self) -> float:
-        return -self.power if self.power < 1 else -min(1.0, 2 * self.scale)
+        return 0 - self.power if self.power < 1 else -min(1.0, 2 * self.scale)
 
     @property
     def label(self) -> str:
@@ -64,6 +66,8 @@ class Recursion:
             text += f"^{self.power:g}"
         if self.start:
             text += f", from {self.start:g}"
+        if self.scatter:
+            text += f", from ±{self.scatter:g}"
         return text
 
 
@@ -81,14 +85,16 @@ class Gaussian(Recursion):
 
     @cached_property
     def exact(self) -> np.ndarray:
-        error, errors = self.start**2, []
+        error, errors = self.start**2 + self.scatter**2, []
         for size in self.sizes.tolist():
             error = (1 - size) ** 2 * error + size**2
             errors.append(error)
         return np.array(errors)[self.steps - 1]
 
     def simulate(self, rng: np.random.Generator, runs: int) -> np.ndarray:
-        theta, weights = np.full(runs, self.start), []
+        theta, weights = np.full(runs, self.start, float), []
+        if self.scatter:
+            theta += self.scatter * rng.standard_normal(runs)
         for factor, variance in self.jumps:
             theta = factor * theta + np.sqrt(variance) * rng.standard_normal(runs)
             weights.append(theta.copy())
@@ -118,7 +124,7 @@ class Markov(Recursion):
         return self.moments[1]
 
     def simulate(self, rng: np.random.Generator, runs: int) -> np.ndarray:
-        theta, weights = np.full(runs, self.start), []
+        theta, weights = np.full(runs, self.start, float), []
         rare = rng.random(runs) < self.STATIONARY[1]
         from_common, from_rare = (int(256 * chance) for chance in self.KERNEL[:, 1])
         for sizes in np.split(self.sizes, self.steps[:-1]):
@@ -148,6 +154,20 @@ TRANSIENTS = [
     Gaussian(2, 1, 200, 100_000, start=0.3),
     Gaussian(1, 0.8, 100, 100_000, start=10),
     Gaussian(0.4, 1, 100, 100_000, start=1),
+]
+# These bend for decades. Each is cut at every quarter decade from 100 steps on.
+BENT = [
+    Gaussian(0.1, 0.5, 1, 1_000_000, start=3),
+    Gaussian(0.01, 0.5, 1, 1_000_000, start=1),
+    Gaussian(0.3, 0.8, 10, 1_000_000, start=30),
+    Gaussian(2, 1, 50, 1_000_000, start=100),
+    Gaussian(1, 1, 3000, 1_000_000, start=1),
+    Gaussian(0.4, 1, 100, 1_000_000, start=1),
+    Gaussian(0.001, 0, 1, 1_000_000, start=3),
+    Gaussian(0.1, 0.5, 1, 1_000_000, scatter=3),
+    Gaussian(0.001, 0, 1, 1_000_000, scatter=3),
+    Gaussian(2, 1, 50, 1_000_000, scatter=100),
+    Markov(0.1, 0.5, 1, 10_000, start=3),
 ]
 BIASED = Markov(0.3, 0, 1, 100)  # a constant step: θ is biased and skewed
 
@@ -242,6 +262,28 @@ def measure_limit(recursion: Gaussian, count: int) -> tuple[Figures, float]:
     return shares(events), float(np.nanmax(margins))
 
 
+def measure_bent(recursion: Gaussian | Markov, count: int) -> Figures:
+    """Judge true and false claims at every length. The false ones are what the curve suggests."""
+    steps, limit, events = recursion.steps, recursion.exponent, []
+    cuts = np.flatnonzero(steps >= 100)[::3] + 1
+    for number, errors in enumerate(experiments(recursion, count, SEEDS)):
+        cut = cuts[number % len(cuts)]
+        claim = partial(judge_rate, errors[:, :cut], steps=steps[:cut])
+        true = [claim(exponent=limit), claim(at_most=limit)]
+        slope = true[0]["exponent"].item()
+        false = [claim(at_most=limit - 0.25)]
+        if abs(slope - limit) > 0.2:
+            false.append(claim(exponent=slope))
+        events.append(
+            {
+                "a false claim passes": any(each["verdict"] == "pass" for each in false),
+                "a true claim fails": any(each["verdict"] == "fail" for each in true),
+                "a true claim passes": any(each["verdict"] == "pass" for each in true),
+            }
+        )
+    return shares(events)
+
+
 def measure_against(count: int) -> Figures:
     """Fit the last error against the step's scale, in four cells that share their noise."""
     cells = [replace(RECURSIONS[5], scale=scale) for scale in (0.5, 2, 8, 32)]
@@ -330,6 +372,11 @@ def main() -> int:
         show(number == 0, names | {"widest": f"±{margin:.2f}"}, figures)
         if figures["limit covered"] < LIMIT_COVERAGE or margin > LIMIT_MARGIN:
             missed.append(f"the limit of {recursion.label}")
+    for number, recursion in enumerate(BENT):
+        figures = measure_bent(recursion, count)
+        show(number == 0, {"recursion": recursion.label, "limit": recursion.exponent}, figures)
+        if max(figures["a false claim passes"], figures["a true claim fails"]) > FALSE_ALARMS:
+            missed.append(f"the verdicts on {recursion.label}")
     gaussian, markov = RECURSIONS[1], Markov(1, 1, 1, 1000)
     bands = [(gaussian, 256), (gaussian, 1024), (gaussian, 20_000), (markov, 1024)]
     for number, (recursion, seeds) in enumerate(bands):

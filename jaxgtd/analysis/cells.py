@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from jaxgtd.errors import InputError, printable, suggestion
 
 Floats = NDArray[np.float64]
+Ints = NDArray[np.intp]
 Index = dict[str, int]
 Labels = dict[str, Any]
 
@@ -88,6 +89,11 @@ def is_reward(errors: xr.DataArray) -> bool:
     """Say whether higher is better. Results of version 0.1 say so only by the metric's name."""
     by_name = errors.name in ("reward_per_step", "return_per_episode")
     return bool(errors.attrs.get("higher_is_better", by_name))
+
+
+def has_direction(errors: xr.DataArray) -> bool:
+    """Say whether one end of the metric is known to be the worse. A user's may not say."""
+    return bool(errors.attrs.get("has_direction", True))
 
 
 def by_episode(errors: xr.DataArray) -> bool:
@@ -248,6 +254,8 @@ def _matches(values: NDArray[Any], wanted: Any) -> NDArray[np.bool_]:
     """A number matches as it is shown, to four digits, and text in any letter case."""
     if values.dtype.kind not in "fiu":
         return np.array([str(value).casefold() == str(wanted).casefold() for value in values])
+    if values.dtype.kind in "iu" and str(wanted) in values.astype(str):
+        return values.astype(str) == str(wanted)
     try:
         distances = np.abs(values - float(wanted))
     except (TypeError, ValueError):

@@ -1,5 +1,7 @@
 """Means and quantiles across seeds, paired comparisons of cells, and the best step size."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,13 +13,23 @@ from jaxgtd.analysis.cells import (
     as_number,
     as_numbers,
     axes_of,
+    by_episode,
     frame_of,
     gather,
+    has_direction,
     indices,
     is_reward,
     scale_name,
 )
-from jaxgtd.analysis.curves import Curve, best_of, check_criterion, curves_of, grouped, scored
+from jaxgtd.analysis.curves import (
+    Curve,
+    best_of,
+    check_criterion,
+    curves_of,
+    grouped,
+    scored,
+    scored_columns,
+)
 from jaxgtd.analysis.sample import PIECE, Sample, critical, mean_interval, read, read_block
 from jaxgtd.errors import InputError
 
@@ -45,7 +57,8 @@ def quantiles(errors: Any, levels: Any = (0.05, 0.5, 0.95), *, steps: Any = None
     """Return each `quantile` across seeds over (axes..., level, step), from `low` to `high`.
 
     The 95% interval is a pair of order statistics, so it assumes nothing of their distribution. An
-    end that too few seeds cannot give is infinite. A diverged run counts as +inf.
+    end that too few seeds cannot give is infinite. A diverged run's error counts as +inf. Where
+    some seed has no reward yet, or has not ended that episode, there is no quantile.
 
     Args:
         errors: As for `fit_rate`, and so is `steps`.
@@ -64,15 +77,17 @@ def quantiles(errors: Any, levels: Any = (0.05, 0.5, 0.95), *, steps: Any = None
         ranks[0, column] = max(1, np.ceil(level * seeds - 1e-9))
         ranks[1:, column] = np.searchsorted(below, [0.025, 0.975]) + np.array([0, 1])
     cells, stride = [], max(1, 4 * PIECE // seeds)
+    nan_is_worst = has_direction(errors) and not (is_reward(errors) or by_episode(errors))
     for index in indices(errors):
-        found, absent = np.empty((*ranks.shape, width)), True
+        found, missing = np.empty((*ranks.shape, width)), np.zeros(width, int)
         for start in range(0, width, stride):
             block = read_block(errors, index, step=slice(start, start + stride))
-            absent = absent and bool(np.isnan(block).all())
+            missing[start : start + stride] = np.isnan(block).sum(axis=0)
             ordered = np.sort(np.where(np.isnan(block), np.inf, block), axis=0)
             found[..., start : start + stride] = ordered[ranks.clip(1, seeds) - 1]
         found[ranks == 0], found[ranks > seeds] = -np.inf, np.inf
-        found *= np.nan if absent else 1.0
+        if not nan_is_worst or (missing == seeds).all():
+            found[..., missing > 0] = np.nan
         cells.append(dict(zip(("quantile", "low", "high"), found, strict=True)))
     return gather(errors, cells, ("level", "step")).assign_coords(level=levels)
 
@@ -154,7 +169,8 @@ def best_step_size(
     Args:
         errors: A `DataArray` with a `scale` coordinate, or a [scale, seed, step] array with
             `scales` and `steps`.
-        criterion: "final", the last checkpoint, or "mean", the average over all of them.
+        criterion: "final", the last checkpoint, or "mean", the average over all of them. For
+            rewards and episodes, only the points at which every run has a value count.
         higher_is_better: By default, what the metric says of itself.
 
     Returns:
@@ -170,7 +186,11 @@ def best_step_size(
     groups = grouped((curve for curve in curves if scale in curve.labels), scale)
     if not groups:
         raise InputError("Every value of errors is NaN, so no step size is best.")
-    cells = [_best(errors, group, scale, criterion, higher) for _, group in groups]
+    score = functools.partial(scored, criterion=criterion, columns=scored_columns(errors))
+    cells = [
+        _best(errors, best_of(group, criterion, higher), group, score, higher)
+        for _, group in groups
+    ]
     along = str(errors[scale].dims[0])
     if along == scale:
         missing = {"scale": np.nan, "score": np.nan, "low": np.nan, "high": np.nan}
@@ -201,16 +221,21 @@ def with_scales(errors: Any, steps: Any, scales: Any) -> tuple[xr.DataArray, str
 
 
 def _best(
-    errors: xr.DataArray, curves: list[Curve], scale: str, criterion: str, higher: bool
+    errors: xr.DataArray,
+    best: Curve,
+    curves: list[Curve],
+    score: Callable[[Sample], Sample],
+    higher: bool,
 ) -> dict[str, Any]:
-    best = best_of(curves, criterion, higher)
-    ours = scored(read(errors, best.index), criterion)
-    rivals = (scored(read(errors, c.index), criterion) for c in curves if c is not best)
+    ours, scale = score(read(errors, best.index)), str(scale_name(errors))
+    rivals = (score(read(errors, c.index)) for c in curves if c is not best)
     verdicts = [_paired(ours, rival, 0.95)["verdict"][0] for rival in rivals]
-    tried = [curve.labels[scale] for curve in curves]
+    tried, (mean, low, high) = [c.labels[scale] for c in curves], np.ravel(mean_interval(ours))
     return {
-        "scale": best.labels[scale],
-        **dict(zip(("score", "low", "high"), best.scores[criterion], strict=True)),
+        "scale": np.nan if np.isnan(mean) and not best.diverged else best.labels[scale],
+        "score": mean,
+        "low": low,
+        "high": high,
         "clear": set(verdicts) == {"higher" if higher else "lower"},
         "at_edge": best.labels[scale] in (min(tried), max(tried)),
         "diverged": best.diverged,

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import Floats, Index, Labels, indices, labels_of
+from jaxgtd.analysis.cells import (
+    Floats,
+    Index,
+    Ints,
+    Labels,
+    by_episode,
+    indices,
+    is_reward,
+    labels_of,
+)
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.errors import InputError
 
@@ -49,19 +58,32 @@ def is_logarithmic(curves: Sequence[Curve]) -> bool:
     return any((curve.mean > 0).any() for curve in curves) and not any(c.signed for c in curves)
 
 
-def scored(sample: Sample, criterion: str) -> Sample:
+def scored(sample: Sample, criterion: str, columns: Ints) -> Sample:
     """Return the one number of each run by which step sizes are compared."""
-    last = np.flatnonzero(sample.groups)[-1:]
-    return sample.select(last) if criterion == "final" else sample.pooled()
+    return sample.select(columns[-1:]) if criterion == "final" else sample.select(columns).pooled()
+
+
+def scored_columns(errors: xr.DataArray, skip_nan: bool = False) -> Ints:
+    """Return the checkpoints or episodes that are compared: where every run has a value.
+
+    A cell that has no such point is left out, and gets no score.
+    """
+    common = np.ones(errors.sizes["step"], bool)
+    if skip_nan or is_reward(errors) or by_episode(errors):
+        for index in indices(errors):
+            sample = read(errors, index, skip_nan=True)
+            complete = sample.valued == sample.seeds
+            common &= complete if (common & complete).any() else True
+    return np.flatnonzero(common)
 
 
 def curves_of(errors: xr.DataArray, *, skip_nan: bool = False) -> list[Curve]:
     """Return the curve of every cell that has any value."""
-    curves = []
+    curves, columns = [], scored_columns(errors, skip_nan)
     for index, labels in zip(indices(errors), labels_of(errors), strict=True):
         sample = read(errors, index, skip_nan=skip_nan)
         if not sample.absent:
-            scores = {k: np.ravel(mean_interval(scored(sample, k))) for k in CRITERIA}
+            scores = {k: np.ravel(mean_interval(scored(sample, k, columns))) for k in CRITERIA}
             band = np.array(mean_interval(sample))
             counts = sample.diverged, sample.seeds
             partial = bool(((sample.valued > 0) & (sample.valued < sample.seeds)).any())

@@ -17,7 +17,14 @@ from jaxgtd.analysis.cells import (
     is_reward,
     steps_of,
 )
-from jaxgtd.analysis.sample import Sample, check_unsigned, error_samples, mean_interval, read
+from jaxgtd.analysis.sample import (
+    Interval,
+    Sample,
+    check_unsigned,
+    error_samples,
+    mean_interval,
+    read,
+)
 from jaxgtd.analysis.slopes import (
     SLACK,
     Rate,
@@ -135,8 +142,9 @@ def steps_to_reach(errors: Any, level: Any, *, steps: Any = None) -> xr.Dataset:
 
     Returns:
         `steps`, interpolated between checkpoints, and a 95% interval from `low` to `high`: where
-        the two ends of the mean's band cross the level. `high` is infinite if the band's far end
-        never does. `steps` is NaN if the mean never does, and `reason` then says so.
+        the two ends of the mean's band cross the level, allowing for a bend between checkpoints.
+        `high` is infinite if the band's far end never does. `steps` is NaN if the mean never does,
+        and `reason` then says so.
 
     >>> steps = np.array([100, 1000, 10_000])
     >>> float(steps_to_reach([2 / steps, 4 / steps], 0.01, steps=steps).steps.round())
@@ -155,24 +163,43 @@ def steps_to_reach(errors: Any, level: Any, *, steps: Any = None) -> xr.Dataset:
     return answer if levels.ndim else answer.isel(level=0)
 
 
-def _crossing(steps: Floats, curve: Floats, level: float) -> float:
-    """Return the step from which a curve stays at or below a level: 0 if always, inf if never."""
+def _crossing(steps: Floats, curve: Floats, level: float) -> Interval:
+    """Return the step from which a curve stays at or below a level: 0 if always, inf if never.
+
+    It is interpolated between two checkpoints. A curve that bends between them crosses elsewhere,
+    but no further off than the lines through the checkpoints on either side do.
+    """
     above = np.flatnonzero(~(curve <= level))
     if not above.size or above[-1] == len(steps) - 1:
-        return np.inf if above.size else 0.0
-    times, values = steps[above[-1] :][:2], curve[above[-1] :][:2]
-    if not np.isfinite(values).all():
-        return float(times[1])
-    if times[0] > 0 and values[1] > 0:  # a power law is straight between logarithms
-        return float(np.exp(np.interp(-np.log(level), -np.log(values), np.log(times))))
-    return float(np.interp(-level, -values, times))
+        return Interval(*[np.inf if above.size else 0.0] * 3)
+    last = above[-1]
+    before, after = steps[last : last + 2]
+    if not np.isfinite(curve[last : last + 2]).all():
+        return Interval(after, before, after)
+    is_power_law = before > 0 and curve[last + 1] > 0  # which is straight between logarithms
+
+    def along_line(first: int) -> float:
+        """Return where the line through this checkpoint and the next meets the level."""
+        if not 0 <= first < len(steps) - 1:
+            return np.nan
+        with np.errstate(all="ignore"):
+            x, y = steps[first : first + 2], np.append(curve[first : first + 2], level)
+            x, y = (np.log(x), np.log(y)) if is_power_law else (x, y)
+            met = x[0] + (x[1] - x[0]) * (y[0] - y[2]) / (y[0] - y[1]) if y[1] < y[0] else np.nan
+            return float(np.clip(np.exp(met) if is_power_law else met, before, after))
+
+    value, *sides = map(along_line, (last, last - 1, last + 1))
+    if np.isnan(sides).any() and not np.isclose(sides, value, rtol=0.02).any():
+        return Interval(value, before, after)
+    return Interval(value, np.nanmin([value, *sides]), np.nanmax([value, *sides]))
 
 
 def _reached(sample: Sample, level: float, sign: int) -> dict[str, Any]:
     steps, reason = sample.steps, ""
     mean, near, far = (sign * curve for curve in mean_interval(sample))
     near, far = np.fmin(near, far), np.fmax(near, far)
-    value, low, high = (_crossing(steps, curve, sign * level) for curve in (mean, near, far))
+    middle, first, last = (_crossing(steps, curve, sign * level) for curve in (mean, near, far))
+    value, low, high = middle.value, first.low, last.high
     if np.isinf(value):
         value, reason = np.nan, f"The mean is still {sign * mean[-1]:.3g} at step {steps[-1]:,.0f}."
         if sample.diverged:

@@ -16,6 +16,7 @@ from jaxgtd.analysis.cells import (
     as_errors,
     by_episode,
     describe,
+    has_direction,
     indices,
     is_reward,
     labels_of,
@@ -77,7 +78,7 @@ class Sample:
         """Return each run's weighted mean over the checkpoints, as a sample with one checkpoint."""
         with np.errstate(all="ignore"):
             sums, counts = ((x * weights).sum(1, keepdims=True) for x in (self.sums, self.counts))
-        valued = self.valued.max(keepdims=True)
+        valued = self.valued.min(keepdims=True)
         return replace(self, steps=self.steps[-1:], sums=sums, counts=counts, valued=valued)
 
     def over(self, reference: Any) -> "Sample":
@@ -100,6 +101,7 @@ def read(errors: xr.DataArray, index: Index, *, skip_nan: bool = False) -> Sampl
     NaN is a diverged run. In a reward, along episodes or with `skip_nan`, it is no value yet.
     """
     skip_nan = skip_nan or is_reward(errors) or by_episode(errors)
+    lost = np.inf if has_direction(errors) else np.nan  # infinity could pass for the best
     seeds, width = errors.sizes["seed"], errors.sizes["step"]
     groups = min(seeds, GROUPS, max(64, PIECE // width))
     sums, counts = np.zeros((groups, width)), np.zeros((groups, width))
@@ -113,7 +115,7 @@ def read(errors: xr.DataArray, index: Index, *, skip_nan: bool = False) -> Sampl
         most = max(most, block.max(where=finite, initial=0.0))
         diverged += int((np.isinf(block) if skip_nan else ~finite).any(axis=1).sum())
         if missing.any():
-            block = np.where(missing, 0.0 if skip_nan else np.inf, block)
+            block = np.where(missing, 0.0 if skip_nan else lost, block)
         # Seed i belongs to group i mod `groups` in every cell, which keeps cells paired.
         with np.errstate(all="ignore"):
             for first in range(0, len(block), groups):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgtd.analysis.cells import Floats, as_numbers
+from jaxgtd.analysis.cells import Floats, Ints, as_numbers
 from jaxgtd.analysis.sample import Interval, Sample, log_contrast, quick_contrast
 from jaxgtd.errors import InputError
 
@@ -80,16 +80,20 @@ def differs(sample: Sample, weights: Floats, errors: float = PROVEN) -> bool:
     return bool(abs(difference) > np.fmax(BEND, errors * error))
 
 
+def halves(steps: Floats, columns: Ints) -> tuple[Floats, Floats] | None:
+    """Return the weights of the slopes over a window's early and late halves, if it has two."""
+    logs = np.log(steps[columns])
+    if not (inner := np.unique(logs)[1:-1]).size:
+        return None
+    middle = inner[np.abs(inner - (logs[0] + logs[-1]) / 2).argmin()]
+    early, late = (slope_weights(steps, columns[x]) for x in (logs <= middle, logs >= middle))
+    return early, late
+
+
 def bends(sample: Sample, columns: Any, errors: float = PROVEN) -> bool:
     """Say whether the two halves of a window have different slopes."""
-    logs = np.log(sample.steps[columns])
-    if not (inner := np.unique(logs)[1:-1]).size:
-        return False
-    middle = inner[np.abs(inner - (logs[0] + logs[-1]) / 2).argmin()]
-    early, late = (
-        slope_weights(sample.steps, columns[x]) for x in (logs <= middle, logs >= middle)
-    )
-    return differs(sample, early - late, errors)
+    pair = halves(sample.steps, columns)
+    return pair is not None and differs(sample, pair[0] - pair[1], errors)
 
 
 def is_flat(sample: Sample) -> bool:

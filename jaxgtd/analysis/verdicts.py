@@ -7,24 +7,22 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.against import Line, Lines, is_time, lines_of
-from jaxgtd.analysis.cells import Floats, Index, as_errors, as_number, at, gather, steps_of
+from jaxgtd.analysis.cells import Floats, Index, Ints, as_errors, as_number, at, gather, steps_of
 from jaxgtd.analysis.rates import fit_line
 from jaxgtd.analysis.references import as_reference, reference_along
-from jaxgtd.analysis.sample import Sample, critical, error_samples, mean_interval, quick_contrast
+from jaxgtd.analysis.sample import Sample, critical, error_samples, mean_interval
+from jaxgtd.analysis.settling import may_be_turning, runs_spread, slopes_to_come
 from jaxgtd.analysis.slopes import (
     Rate,
-    columns_from,
     default_columns,
-    differs,
     fit,
-    is_flat,
-    slope_weights,
     window_columns,
 )
 from jaxgtd.errors import InputError
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
-_END_DECADES = (1 / 2, 1 / 4, 1 / 8)
+_SPREADING = "The runs are still drawing apart, so their noise has yet to outweigh their start."
+_EARLY = "The run ends before its predicted asymptote, so this is a transient."
 
 
 class Claim(NamedTuple):
@@ -54,15 +52,13 @@ def judge_rate(
     """Judge in every cell whether the mean error falls as T^`exponent`, or `at_most` as slowly.
 
     A claim fails when the whole 95% interval is on the wrong side, or a run diverged. It is
-    inconclusive when the interval cannot decide, or when the default window ends on a bend whose
-    limit says otherwise.
+    inconclusive when the interval cannot decide, or when the curve has not settled on a rate.
 
     Args:
         errors: As for `fit_rate`, and so are `steps`, `window` and `against`.
         exponent: Passes when the whole interval is within `tolerance` of it.
         at_most: An exponent, a function of T or an array over the checkpoints. Passes when the
-            interval for the slope of error / reference lies below `tolerance`, and the error has
-            not stopped falling by the end.
+            interval for the slope of error / reference lies below `tolerance`.
 
     Returns:
         The variables of `fit_rate`, with `verdict`, a sentence of `reason`, and `seeds_needed`:
@@ -84,11 +80,8 @@ def judge_rate(
     columns, cells = window_columns(steps_of(errors), window), []
     references = None if at_most is None else as_reference(at_most, errors, "at_most")
     for index, sample in error_samples(errors):
-        if references is None:
-            cell = _judge(sample, fit(sample, columns), claim, of_the_limit=columns is None)
-        else:
-            cell = _judge_ratio(sample, at(references, index), columns, claim)
-        cells.append(_with_theory(cell, errors, index))
+        reference = None if references is None else at(references, index)
+        cells.append(_judge_over_time(sample, reference, columns, claim, _is_early(errors, index)))
     return gather(errors, cells)
 
 
@@ -112,16 +105,16 @@ def ratio_to(
     columns = window_columns(steps_of(errors), window)
     references, cells = as_reference(reference, errors), []
     for index, sample in error_samples(errors):
-        cell = _judge_ratio(sample, at(references, index), columns, claim)
+        cell = _judge_over_time(
+            sample, at(references, index), columns, claim, _is_early(errors, index)
+        )
         band = mean_interval(sample.over(at(references, index)))
         cells.append({"ratio": band.value, "ratio_low": band.low, "ratio_high": band.high, **cell})
     return gather(errors, cells)
 
 
-def _with_theory(cell: dict[str, Any], errors: xr.DataArray, index: Index) -> dict[str, Any]:
-    if "at_asymptote" in errors.coords and np.any(at(errors["at_asymptote"], index) == 0):
-        cell["reason"] += " The run ends before its predicted asymptote, so this is a transient."
-    return cell
+def _is_early(errors: xr.DataArray, index: Index) -> bool:
+    return "at_asymptote" in errors.coords and bool(np.any(at(errors["at_asymptote"], index) == 0))
 
 
 def _check_reference(reference: Floats, steps: Floats, word: str = "step") -> None:
@@ -142,75 +135,74 @@ def _judge_line(
         inside = (x >= rate.first) & (x <= rate.last)
         _check_reference(reference[inside], x[inside], found.name)
         rate = fit_line(line._replace(sample=line.sample.over(reference)), window)
-    return _judge(line.sample, rate, claim._replace(over=found.name), of_the_limit=False)
+    verdict, reason, needed = _judge_window(line.sample, rate, claim._replace(over=found.name))
+    if rate.bending:
+        reason += " The curve bends, so it is no power law here."
+    return _cell(verdict, reason, needed, rate)
 
 
-def _judge_ratio(sample: Sample, reference: Floats, columns: Any, claim: Claim) -> dict[str, Any]:
+def _judge_over_time(
+    sample: Sample, reference: Floats | None, columns: Any, claim: Claim, is_early: bool
+) -> dict[str, Any]:
     # The window and the plateau are the error's own, whatever it is compared with.
     window = default_columns(sample) if columns is None else columns
-    reference = np.broadcast_to(reference, sample.steps.shape)
-    _check_reference(reference[window], sample.steps[window])
-    ratios = sample.over(reference)
-    rate = fit(ratios, columns, window)._replace(plateau=is_flat(sample))
-    cell = _judge(sample, rate, claim, of_the_limit=columns is None)
-    if cell["verdict"] != FAIL and (stop := _stops_falling(ratios, reference, window, claim)):
-        cell.update(verdict=stop[0], reason=stop[1], seeds_needed=math.nan)
-    return cell
+    judged, rate = sample, fit(sample, columns, window)
+    is_straight = not rate.bending and slopes_to_come(sample, window, rate) is not None
+    if reference is not None:
+        reference = np.broadcast_to(reference, sample.steps.shape)
+        _check_reference(reference[window], sample.steps[window])
+        judged = sample.over(reference)
+        rate = fit(judged, columns, window)._replace(plateau=rate.plateau)
+    verdict, reason, needed = _judge_window(sample, rate, claim)
+    if not (sample.diverged or math.isnan(rate.high)):
+        # A power law has settled, even beside a reference that is none.
+        doubts = [None if is_straight else _bend(judged, window, rate, claim)]
+        doubts += [_EARLY if is_early else _SPREADING if runs_spread(sample, window) else None]
+        towards = 1 if rate.high < claim.least else -1
+        if verdict == FAIL and not any(doubts) and may_be_turning(judged, window, towards):
+            doubts = ["The curve may be bending towards the claim."]
+        if any(doubts):
+            verdict, needed = INCONCLUSIVE, math.nan
+            reason = f"{_measured(rate, claim)}. {' '.join(filter(None, doubts))} Run for longer."
+    if verdict != PASS and rate.plateau:
+        reason += " The error has reached a plateau."
+    return _cell(verdict, reason, needed, rate)
 
 
-def _stops_falling(
-    ratios: Sample, reference: Floats, window: Any, claim: Claim
-) -> tuple[str, str] | None:
-    """Return a verdict if, at the window's end, the error falls under half as fast as it should."""
-    steps = ratios.steps
-    for decades in _END_DECADES:
-        end = window[columns_from(steps[window], steps[window[-1]] / 10**decades, least=2)]
-        weights = slope_weights(steps, end)
-        rise, error = quick_contrast(ratios, weights)
-        due = float(np.log(reference[end]) @ weights[end])
-        if rise > max(claim.most, -due / 2) and differs(
-            ratios, weights - slope_weights(steps, window)
-        ):
-            return FAIL if rise - 2 * error > claim.most else INCONCLUSIVE, (
-                f"From step {steps[end[0]]:,.0f} on the error has stopped falling as it should: "
-                f"its slope is {rise + due:z.2f} ±{2 * error:.2f}, and the reference's is "
-                f"{due:z.2f}."
-            )
-    return None
+def _bend(sample: Sample, window: Ints, rate: Rate, claim: Claim) -> str | None:
+    """Say how a curve bends, unless it has so nearly settled that the bend cannot matter."""
+    coming = slopes_to_come(sample, window, rate)
+    if coming and (not rate.bending or claim.holds(*coming) or claim.excludes(*coming)):
+        return None
+    if not rate.bending or math.isnan(rate.limit):
+        return "The curve is still bending, and shows no limit yet."
+    ends = f"{rate.limit_low:z.2f} to {rate.limit_high:z.2f}"
+    return f"The curve is still bending, towards {rate.limit:z.2f} ({ends})."
+
+
+def _cell(verdict: str, reason: str, needed: float, rate: Rate) -> dict[str, Any]:
+    reason = reason[0].upper() + reason[1:]
+    return {"verdict": verdict, **rate._asdict(), "seeds_needed": needed, "reason": reason}
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _judge(sample: Sample, rate: Rate, claim: Claim, of_the_limit: bool) -> dict[str, Any]:
-    """With `of_the_limit`, the claim is about T → ∞, and not about a window that the user chose."""
-    verdict, reason, needed = _judge_window(sample, rate, claim)
-    if rate.bending and not math.isnan(rate.limit):
-        ends = rate.limit_low, rate.limit_high
-        reason += (
-            f" The curve is still bending, towards {rate.limit:z.2f} ({ends[0]:z.2f} to "
-            f"{ends[1]:z.2f})."
-        )
-        contradicted = claim.excludes(*ends) if verdict == PASS else not claim.excludes(*ends)
-        if of_the_limit and contradicted and not sample.diverged and verdict != INCONCLUSIVE:
-            verdict, reason = INCONCLUSIVE, f"{reason} Run for longer."
-    elif rate.bending:
-        reason += " The curve is still bending, so it is no power law here."
-    if verdict != PASS and rate.plateau:
-        reason += " The error has reached a plateau."
-    reason = reason[0].upper() + reason[1:]
-    return {"verdict": verdict, **rate._asdict(), "seeds_needed": needed, "reason": reason}
+def _span(rate: Rate, claim: Claim) -> str:
+    return f"over {claim.over} {_number(rate.first)} to {_number(rate.last)}"
+
+
+def _measured(rate: Rate, claim: Claim) -> str:
+    name = "slope of error/reference" if math.isinf(claim.least) else "exponent"
+    interval = f"95% interval {rate.low:z.3f} to {rate.high:z.3f}"
+    return f"the {name} is {rate.exponent:z.3f} ({interval}) {_span(rate, claim)}"
 
 
 def _judge_window(sample: Sample, rate: Rate, claim: Claim) -> tuple[str, str, float]:
     """Return the verdict on the window's slope, its reason, and the seeds that would decide it."""
     least, most, ratio = claim.least, claim.most, math.isinf(claim.least)
-    over = f"over {claim.over} {_number(rate.first)} to {_number(rate.last)}"
-    measured = (
-        f"the {'slope of error/reference' if ratio else 'exponent'} is {rate.exponent:z.3f}"
-        f" (95% interval {rate.low:z.3f} to {rate.high:z.3f}) {over}"
-    )
+    over, measured = _span(rate, claim), _measured(rate, claim)
     wanted = f"below {most:g}" if ratio else f"within {least:z.6g} to {most:z.6g}"
     if math.isnan(rate.first):
         return INCONCLUSIVE, rate.limit_reason, math.nan

@@ -26,14 +26,14 @@ def assert_rate(
         steps: The number of updates made at each checkpoint, where `errors` does not say.
         exponent: Passes when the whole 95% interval is within `tolerance` of it.
         at_most: An exponent, a function of T or an array over the checkpoints. Passes when the
-            interval for the slope of error / reference lies below `tolerance`, and the error has
-            not stopped falling by the end.
+            interval for the slope of error / reference lies below `tolerance`.
         window: The (first, last) steps to fit. The default is that of `fit_rate`.
         against: Another quantity to take the place of T, as in `fit_rate`.
 
     Raises:
-        AssertionError: If the rate does not hold, a run diverged, or the interval is too wide to
-            decide. It gives the measured value, its interval and the window.
+        AssertionError: If the rate does not hold, a run diverged, the curve has not settled, or
+            the interval is too wide to decide. It gives the measured value, its interval and the
+            window.
     """
     __tracebackhide__ = True
     judged = judge_rate(

@@ -3,12 +3,14 @@ import itertools
 import numpy as np
 import pytest
 
-from jaxgtd.analysis import sample
+from jaxgtd.analysis import sample, verdicts
 from scripts.calibrate import (
+    BENT,
     TRANSIENTS,
     Gaussian,
     Markov,
     measure_band,
+    measure_bent,
     measure_limit,
     measure_others,
     measure_rates,
@@ -60,3 +62,15 @@ def test_a_prediction_10_per_cent_too_high_is_caught_with_1024_seeds():
 def test_each_other_statistic_is_right_and_catches_its_fault():
     for name, _, _, figures in measure_others(20):
         assert figures["right"] >= 0.8 and figures["fault caught"] >= 0.8, name
+
+
+@pytest.mark.parametrize("recursion", BENT[:4], ids=lambda recursion: recursion.label)
+def test_no_length_of_a_bent_curve_gets_a_wrong_verdict(recursion):
+    figures = measure_bent(recursion, 17)
+    assert figures["a false claim passes"] == figures["a true claim fails"] == 0
+
+
+def test_bent_curves_get_wrong_verdicts_if_settling_is_not_checked(monkeypatch):
+    monkeypatch.setattr(verdicts, "_bend", lambda *_: None)
+    monkeypatch.setattr(verdicts, "runs_spread", lambda *_: False)
+    assert measure_bent(BENT[0], 17)["a false claim passes"] > 0.2
