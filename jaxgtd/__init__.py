@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jaxgtd.sweeps.running import run
     from jaxgtd.sweeps.solving import solve
     from jaxgtd.sweeps.storage.result_file import open_result
-    from jaxgtd.theory.solution import Solution
+    from jaxgtd.theory.solutions.solution import Solution
 
 __all__ = [
     "InputError",
@@ -37,7 +37,7 @@ __all__ = [
 _HOMES = {
     "Metric": "metrics",
     "Recursion": "algorithms.protocols",
-    "Solution": "theory.solution",
+    "Solution": "theory.solutions.solution",
     "bounds": "sweeps.bounding",
     "fit_rate": "analysis",
     "load_problem": "sweeps.config.problem_section",

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxgtd.errors import InputError
 from jaxgtd.kernels import power_step_size
 from jaxgtd.kernels.parameters import Parameters
+from jaxgtd.kernels.transition import Scalar
+from jaxgtd.theory.schedules import PowerLaw
 from jaxgtd.values import number, set_fields, shown
 
 
@@ -21,7 +23,7 @@ class StepSize(Parameters):
     power: float = 0.0
     offset: float = 1.0
     horizon_power: float = 0.0
-    schedule: Callable[[Array], Any] | None = None
+    schedule: Callable[[Array], Scalar] | None = None
 
     def __post_init__(self) -> None:
         power = number("power", self.power, least=0)
@@ -41,6 +43,15 @@ class StepSize(Parameters):
             self, scale=self.scale * float(steps) ** -self.horizon_power, horizon_power=0.0
         )
 
-    def __call__(self, t: Array) -> Array:
+    @property
+    def power_law(self) -> PowerLaw:
+        """The same steps in NumPy, but for `schedule` and the horizon."""
+        return PowerLaw(self.scale, self.power, self.offset)
+
+    def __call__(self, t: ArrayLike) -> Array:
         size = power_step_size(t, self.scale, self.power, self.offset)
-        return size if self.schedule is None else size * jnp.asarray(self.schedule(t), size.dtype)
+        return (
+            size
+            if self.schedule is None
+            else size * jnp.asarray(self.schedule(jnp.asarray(t)), size.dtype)
+        )

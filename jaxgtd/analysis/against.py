@@ -12,7 +12,6 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.cells import (
-    Floats,
     Labels,
     as_errors,
     as_numbers,
@@ -26,6 +25,7 @@ from jaxgtd.analysis.cells import (
 )
 from jaxgtd.analysis.sample import Sample, read_block, sample_of
 from jaxgtd.errors import InputError, suggestion
+from jaxgtd.typing import Floats
 
 # A line joins cells that differ in one of these only if nothing else sets the quantity.
 _KINDS = ("case", "algorithm", "instance")
@@ -114,10 +114,10 @@ def _line(errors: xr.DataArray, labels: Labels, points: list[Any], name: str) ->
             f"{name} is {bad[0]:g}{where}, but a power law needs it positive and finite. Select "
             "the other cells, or fit against another quantity, such as mixing_time."
         )
-    places = [index for _, index in points]
-    columns = [read_block(errors, p, step=slice(p["step"], p["step"] + 1)) for p in places]
+    positions = [index for _, index in points]
+    columns = [read_block(errors, p, step=slice(p["step"], p["step"] + 1)) for p in positions]
     values = np.hstack(columns or [np.full((errors.sizes["seed"], 1), np.nan)])
-    return Line(labels, replace(sample_of(values), steps=x if places else np.ones(1)), places)
+    return Line(labels, replace(sample_of(values), steps=x if positions else np.ones(1)), positions)
 
 
 def lines_of(errors: Any, against: Any, steps: Any = None) -> Lines:
@@ -128,20 +128,20 @@ def lines_of(errors: Any, against: Any, steps: Any = None) -> Lines:
     checkpoints = range(last + 1) if quantity.dims == ("step",) else [last]
     dims = [str(dim) for dim in quantity.dims if dim != "step"]
     joined = [dim for dim in dims if dim not in _KINDS] or dims
-    cells, places = labels_of(errors), list(indices(errors))
+    cells, positions = labels_of(errors), list(indices(errors))
     frame = errors.isel(dict.fromkeys([*joined, "step"], 0), drop=True)
-    keys: list[Any] = [tuple(index[axis] for axis in axes_of(frame)) for index in places]
+    keys: list[Any] = [tuple(index[axis] for axis in axes_of(frame)) for index in positions]
     labels = labels_of(frame)
     if joined == ["cell"] and len(errors.dims) == 3 and "case" in errors.coords:
-        values = [float(at(quantity, index | {"step": last})) for index in places]
+        values = [float(at(quantity, index | {"step": last})) for index in positions]
         kept = ~np.isnan(values)
-        cells, places = list(compress(cells, kept)), list(compress(places, kept))
+        cells, positions = list(compress(cells, kept)), list(compress(positions, kept))
         along = _joined_settings(cells, list(compress(values, kept)))
         keys = [tuple((k, v) for k, v in cell.items() if k not in along) for cell in cells]
         labels = [dict(key) for key in dict.fromkeys(keys)]
         frame = frame_of(labels, "cell") if any(labels) else frame
     points: dict[Any, list[Any]] = {}
-    for key, index in zip(keys, places, strict=True):
+    for key, index in zip(keys, positions, strict=True):
         for place in (index | {"step": step} for step in checkpoints):
             points.setdefault(key, []).append((float(at(quantity, place)), place))
     lines = [_line(errors, *pair, name) for pair in zip(labels, points.values(), strict=True)]

@@ -1,6 +1,5 @@
 """Anyone's errors as a labelled array, and the cells that it is made of."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,9 +9,8 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from jaxgtd.errors import InputError, printable, suggestion
+from jaxgtd.typing import Floats
 
-Floats = NDArray[np.float64]
-Ints = NDArray[np.intp]
 Index = dict[str, int]
 Labels = dict[str, Any]
 
@@ -31,16 +29,6 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise InputError(f"{name} must be real numbers, not {array.dtype}.")
     return array
-
-
-def as_number(value: Any, name: str, above: float = -math.inf, below: float = math.inf) -> float:
-    """Return `value` as one number strictly between `above` and `below`, or refuse it."""
-    array = as_numbers(value, name)
-    if array.ndim or array.dtype == bool or not above < array < below:
-        ends = {"above": above, "below": below}
-        limits = [f" {word} {end:g}" for word, end in ends.items() if math.isfinite(end)]
-        raise InputError(f"{name} must be one finite number{' and'.join(limits)}, not {value!r}.")
-    return float(array)
 
 
 def as_errors(errors: Any, steps: Any = None, name: str = "errors") -> xr.DataArray:

@@ -10,7 +10,6 @@ from scipy.special import bdtr
 
 from jaxgtd.analysis.cells import (
     as_errors,
-    as_number,
     as_numbers,
     axes_of,
     by_episode,
@@ -32,6 +31,7 @@ from jaxgtd.analysis.curves import (
 )
 from jaxgtd.analysis.sample import PIECE, Sample, critical, mean_interval, read, read_block
 from jaxgtd.errors import InputError
+from jaxgtd.values import number
 
 
 def mean_curve(errors: Any, *, steps: Any = None, confidence: float = 0.95) -> xr.Dataset:
@@ -44,7 +44,7 @@ def mean_curve(errors: Any, *, steps: Any = None, confidence: float = 0.95) -> x
         confidence: That of each checkpoint's own interval, which allows for skewed errors.
     """
     errors = as_errors(errors, steps)
-    confidence = as_number(confidence, "confidence", above=0, below=1)
+    confidence = number("confidence", confidence, above=0, below=1)
     cells = []
     for index in indices(errors):
         sample = read(errors, index)
@@ -107,7 +107,7 @@ def compare(first: Any, second: Any, *, steps: Any = None, confidence: float = 0
         "inconclusive"; and `diverged`, the count of such runs in both. Where one side's mean alone
         is infinite, that decides.
     """
-    confidence = as_number(confidence, "confidence", above=0, below=1)
+    confidence = number("confidence", confidence, above=0, below=1)
     pair = {"first": first, "second": second}
     if single := all(_is_one_checkpoint(values, name) for name, values in pair.items()):
         pair, steps = {name: np.asarray(values)[:, None] for name, values in pair.items()}, [0]

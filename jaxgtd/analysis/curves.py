@@ -6,18 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import (
-    Floats,
-    Index,
-    Ints,
-    Labels,
-    by_episode,
-    indices,
-    is_reward,
-    labels_of,
-)
+from jaxgtd.analysis.cells import Index, Labels, by_episode, indices, is_reward, labels_of
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats, Ints
 
 CRITERIA = ("final", "mean")
 

@@ -7,20 +7,12 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import (
-    Floats,
-    Index,
-    as_errors,
-    as_number,
-    as_numbers,
-    at,
-    gather,
-    indices,
-    steps_of,
-)
+from jaxgtd.analysis.cells import Index, as_errors, as_numbers, at, gather, indices, steps_of
 from jaxgtd.analysis.sample import mean_interval, sample_of
 from jaxgtd.analysis.verdicts import FAIL, INCONCLUSIVE, PASS
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats
+from jaxgtd.values import number
 
 _FEWEST_SEEDS = 100  # for a test of normality
 _MOST_FEATURES = 512  # in a covariance
@@ -107,7 +99,10 @@ def measure_bias(
     Returns:
         `bias`, from `low` to `high`, over (axes..., feature); and the count of runs `diverged`.
     """
-    weights, confidence = as_weights(weights, steps), as_number(confidence, "confidence", 0, 1)
+    weights, confidence = (
+        as_weights(weights, steps),
+        number("confidence", confidence, above=0, below=1),
+    )
     cells = [
         _estimates("bias", offsets, confidence)
         for _, offsets in cells_of(weights, fixed_point, window)
@@ -134,10 +129,13 @@ def measure_covariance(
     Returns:
         `covariance`, from `low` to `high`, over (axes..., feature, other_feature); and `diverged`.
     """
-    weights, confidence = as_weights(weights, steps), as_number(confidence, "confidence", 0, 1)
+    weights, confidence = (
+        as_weights(weights, steps),
+        number("confidence", confidence, above=0, below=1),
+    )
     size, seeds, cells = weights.sizes["feature"], weights.sizes["seed"], []
     _check_size(size)
-    scale = steps_of(weights)[-1] ** -as_number(exponent, "exponent")
+    scale = steps_of(weights)[-1] ** -number("exponent", exponent)
     for _, offsets in cells_of(weights, 0.0 if fixed_point is None else fixed_point):
         with np.errstate(all="ignore"):
             if fixed_point is None:
@@ -188,7 +186,10 @@ def check_normality(weights: Any, *, steps: Any = None, confidence: float = 0.99
         `verdict`, `reason` and `p_value`, and the `skewness` and `excess_kurtosis` that are
         furthest from 0 on any axis.
     """
-    weights, confidence = as_weights(weights, steps), as_number(confidence, "confidence", 0, 1)
+    weights, confidence = (
+        as_weights(weights, steps),
+        number("confidence", confidence, above=0, below=1),
+    )
     cells = [_normality(values, confidence) for _, values in cells_of(weights)]
     return _gathered(weights, cells, [])
 

@@ -7,9 +7,7 @@ import xarray as xr
 
 from jaxgtd.analysis.against import Line, is_time, lines_of
 from jaxgtd.analysis.cells import (
-    Floats,
     as_errors,
-    as_number,
     as_numbers,
     describe,
     gather,
@@ -36,6 +34,8 @@ from jaxgtd.analysis.slopes import (
     window_columns,
 )
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats
+from jaxgtd.values import number
 
 
 def fit_rate(
@@ -93,7 +93,7 @@ def local_slopes(errors: Any, *, steps: Any = None, decades: float = 1.0) -> xr.
             always holds the checkpoints on either side. Step 0 has no fit.
     """
     errors = as_errors(errors, steps)
-    reach = 10 ** min(as_number(decades, "decades", above=0) / 2, 30) * SLACK
+    reach = 10 ** min(number("decades", decades, above=0) / 2, 30) * SLACK
     steps = steps_of(errors)
     window_columns(steps, None)
     cells = []

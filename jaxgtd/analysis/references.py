@@ -7,9 +7,11 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.against import Line, Lines
-from jaxgtd.analysis.cells import Floats, as_number, as_numbers, per_cell, steps_of
+from jaxgtd.analysis.cells import as_numbers, per_cell, steps_of
 from jaxgtd.errors import InputError, suggestion
-from jaxgtd.theory.step_sums import power_law, summed
+from jaxgtd.theory.schedules import PowerLaw, summed
+from jaxgtd.typing import Floats
+from jaxgtd.values import number
 
 Schedule = Mapping[str, float] | Callable[[Any], Any]
 
@@ -56,7 +58,7 @@ def _order(schedule: Schedule, first: bool) -> Callable[[Any], Floats]:
                 sums = summed(lambda t: evaluate(schedule, t * 1.0, "schedule"), counts)
                 factor = np.ones_like(counts)
             else:
-                sums = power_law(settings["scale"], settings["power"], settings["offset"], counts)
+                sums = PowerLaw(*(settings[key] for key in PowerLaw._fields)).sums(counts)
                 factor = counts ** -settings["horizon_power"]
             return (sums.o1 * factor if first else sums.o2).reshape(horizons.shape)
 
@@ -71,10 +73,10 @@ def _settings(schedule: Any) -> dict[str, float]:
         )
     for key in schedule.keys() - DEFAULTS.keys():
         raise InputError(f'A schedule has no setting "{key}". {suggestion(key, DEFAULTS)}')
-    settings = {key: as_number(value, key) for key, value in {**DEFAULTS, **schedule}.items()}
-    as_number(settings["scale"], "scale", above=0)
+    settings = {key: number(key, value) for key, value in {**DEFAULTS, **schedule}.items()}
+    number("scale", settings["scale"], above=0)
     if settings["power"]:
-        as_number(settings["offset"], "offset", above=0)
+        number("offset", settings["offset"], above=0)
     else:
         settings["offset"] = 1.0
     return settings
@@ -102,7 +104,7 @@ def as_reference(reference: Any, errors: xr.DataArray, name: str = "reference") 
     elif getattr(reference, "ndim", 0) or as_numbers(reference, name).ndim:
         return per_cell(reference, errors, name)
     else:
-        values[steps > 0] = steps[steps > 0] ** as_number(reference, name)
+        values[steps > 0] = steps[steps > 0] ** number(name, reference)
     return xr.DataArray(values, dims=["step"])
 
 
@@ -115,4 +117,4 @@ def reference_along(reference: Any, found: Lines, line: Line, name: str) -> Floa
         return line.values_of(per_cell(reference, found.errors, name))
     if as_numbers(reference, name).ndim:
         raise InputError(f"With against=, {name} must be an exponent, a function or a DataArray.")
-    return x ** as_number(reference, name)
+    return x ** number(name, reference)

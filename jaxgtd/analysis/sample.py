@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from jaxgtd.analysis.cells import (
-    Floats,
     Index,
     as_errors,
     by_episode,
@@ -23,6 +22,7 @@ from jaxgtd.analysis.cells import (
     steps_of,
 )
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats
 
 GROUPS = 1024  # past this many seeds, fixed groups of seeds are resampled instead
 RESAMPLES = 1000

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxgtd.analysis.cells import Ints
 from jaxgtd.analysis.sample import Sample, quick_contrast
 from jaxgtd.analysis.slopes import BEND, PROVEN, Rate, columns_from, differs, halves, slope_weights
+from jaxgtd.typing import Ints
 
 _SPREADING = 1.25  # the factor by which settled runs may still spread over the last decade
 _STEEPENING = 0.2  # the share by which a slope that is near 0 may still grow

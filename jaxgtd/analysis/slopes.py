@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgtd.analysis.cells import Floats, Ints, as_numbers
+from jaxgtd.analysis.cells import as_numbers
 from jaxgtd.analysis.sample import Interval, Sample, log_contrast, quick_contrast
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats, Ints
 
 BEND = 0.05  # two slopes closer than this are one slope, however many seeds tell them apart
 PROVEN = 3.5  # standard errors

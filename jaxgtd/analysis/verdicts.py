@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.against import Line, Lines, is_time, lines_of
-from jaxgtd.analysis.cells import Floats, Index, Ints, as_errors, as_number, at, gather, steps_of
+from jaxgtd.analysis.cells import Index, as_errors, at, gather, steps_of
 from jaxgtd.analysis.rates import fit_line
 from jaxgtd.analysis.references import as_reference, reference_along
 from jaxgtd.analysis.sample import Sample, critical, error_samples, mean_interval
@@ -19,6 +19,8 @@ from jaxgtd.analysis.slopes import (
     window_columns,
 )
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats, Ints
+from jaxgtd.values import number
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 _SPREADING = "The runs are still drawing apart, so their noise has yet to outweigh their start."
@@ -67,10 +69,10 @@ def judge_rate(
     """
     if (exponent is None) == (at_most is None):
         raise InputError("Pass exactly one of exponent= and at_most=.")
-    tolerance = as_number(tolerance, "tolerance", above=0)
+    tolerance = number("tolerance", tolerance, above=0)
     claim = Claim(-math.inf, tolerance)
     if exponent is not None:
-        exponent = as_number(exponent, "exponent")
+        exponent = number("exponent", exponent)
         claim = Claim(exponent - tolerance, exponent + tolerance)
     if not is_time(against):
         found = lines_of(errors, against, steps)
@@ -101,7 +103,7 @@ def ratio_to(
         when the ratio stays bounded and "fail" when it grows.
     """
     errors = as_errors(errors, steps)
-    claim = Claim(-math.inf, as_number(tolerance, "tolerance", above=0))
+    claim = Claim(-math.inf, number("tolerance", tolerance, above=0))
     columns = window_columns(steps_of(errors), window)
     references, cells = as_reference(reference, errors), []
     for index, sample in error_samples(errors):

@@ -75,9 +75,9 @@ class Spread:
         shape = self.shape if shape is None else tuple(shape)
         axes, at = range(len(self.shape)) if axes is None else axes, _axis(shape)
         source = jnp.moveaxis(self.array, (self.axis, self.axis + 1), (-2, -1) if at else (0, 1))
-        places = (*axes, at, at + 1) if at else (0, 1, *(axis + 2 for axis in axes))
+        positions = (*axes, at, at + 1) if at else (0, 1, *(axis + 2 for axis in axes))
         return Spread(
-            lax.broadcast_in_dim(source, (*shape[:at], *runs, *shape[at:]), places), shape
+            lax.broadcast_in_dim(source, (*shape[:at], *runs, *shape[at:]), positions), shape
         )
 
 
@@ -97,10 +97,10 @@ class _Constant(Spread):
 
 def _mapped(equation: Any, args: list[Spread], runs: Runs) -> list[Array]:
     function: Callable[..., list[Array]] = functools.partial(tracing.applied, equation)
-    places = [_axis(var.aval.shape) for var in equation.outvars]
+    positions = [_axis(var.aval.shape) for var in equation.outvars]
     for side in (1, 0):
         axes = tuple(arg.axis if arg.runs[side] > 1 else None for arg in args)
-        function = jax.vmap(function, axes, places, axis_size=runs[side])
+        function = jax.vmap(function, axes, positions, axis_size=runs[side])
     single = ([arg.axis + side for side in (0, 1) if arg.runs[side] == 1] for arg in args)
     return function(*map(lax.squeeze, (arg.array for arg in args), single))
 

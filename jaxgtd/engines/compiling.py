@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from jaxgtd.engines.program import PyTree
+from jaxgtd.typing import PyTree
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {

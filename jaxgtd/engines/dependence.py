@@ -11,8 +11,8 @@ from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgtd.engines import tracing
-from jaxgtd.engines.program import PyTree
 from jaxgtd.kernels.policies import ROUNDING
+from jaxgtd.typing import PyTree
 
 ZERO = -math.inf  # the degree of a value that is known to be 0
 # These are linear in their float operands. An index that varies has an infinite degree already.

@@ -5,12 +5,12 @@ numbers). The stages say what each part of a step depends on, so that an engine 
 for all the runs that share it.
 """
 
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax
 from jax import Array
 
-PyTree = Any
+from jaxgtd.typing import PyTree
 
 FOLD_EVERY = 256
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxgtd.engines.jax_state import flags
-from jaxgtd.engines.program import PyTree
+from jaxgtd.typing import PyTree
 
 
 def signature(tree: PyTree) -> Hashable:

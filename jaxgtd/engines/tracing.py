@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgtd.engines.program import Carry, Inputs, Program, PyTree, Refreshing
+from jaxgtd.engines.program import Carry, Inputs, Program, Refreshing
+from jaxgtd.typing import PyTree
 
 # Primitives that only call another jaxpr, with the parameter that holds it.
 CALLS = {

@@ -20,9 +20,10 @@ from jax import Array, lax
 
 from jaxgtd.engines.batching import Spread, batched
 from jaxgtd.engines.compiling import compile_for
-from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs, PyTree
+from jaxgtd.engines.program import FOLD_EVERY, Carry, Inputs
 from jaxgtd.engines.reuse import tables_on
 from jaxgtd.engines.tracing import Stage, Traced
+from jaxgtd.typing import PyTree
 
 _CHUNK = 32  # divides FOLD_EVERY
 

@@ -18,15 +18,15 @@ from jaxgtd.algorithms.protocols import Traits
 from jaxgtd.engines import jax_state
 from jaxgtd.errors import InputError, Unavailable, is_ours
 from jaxgtd.experiments.program import Step
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.samplers.source import Sampling
-from jaxgtd.theory.asymptotes import Steps
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.control import Root
-from jaxgtd.theory.mixing import Mixing
-from jaxgtd.theory.models import Model
-from jaxgtd.theory.solution import FixedPoint
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.mixing import Mixing
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.schedules import Steps
+from jaxgtd.theory.solutions.control import Root
+from jaxgtd.theory.solutions.solution import FixedPoint
 from jaxgtd.theory.work import Budget
+from jaxgtd.typing import Floats
 
 AVERAGES = ("none", "weighted", "uniform", "tail")
 DISTANCES = ("squared_error", "max_error")  # the errors that need nothing but θ*

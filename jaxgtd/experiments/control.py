@@ -17,15 +17,15 @@ from jaxgtd.experiments.base import DISTANCES, Algorithm, FixedPoints, Task, Tim
 from jaxgtd.experiments.linear_values import LinearValues
 from jaxgtd.experiments.program import Context, Step, Stream
 from jaxgtd.kernels.parameters import holds_foreign_code, split
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.samplers.acting import FIRST_GREEDY, Agent, act, acting_words, start_acting
 from jaxgtd.samplers.base import Dynamics
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.control import ControlTheory, is_searchable
-from jaxgtd.theory.models import Model, control_model
-from jaxgtd.theory.tabular_control import TabularControl
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.predictions.models import Model, control_model
+from jaxgtd.theory.solutions.control import ControlTheory, is_searchable
+from jaxgtd.theory.solutions.tabular_control import TabularControl
 from jaxgtd.theory.work import Budget
+from jaxgtd.typing import Floats
 
 _TRIED_STATES = 16
 

@@ -16,19 +16,20 @@ from jaxgtd.errors import Unavailable, users_code
 from jaxgtd.experiments import differentiated
 from jaxgtd.kernels import Transition
 from jaxgtd.kernels.parameters import merge, split
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.samplers.acting import Agent
 from jaxgtd.samplers.finite import offered_features
-from jaxgtd.theory import assumptions, policies
+from jaxgtd.theory import assumptions
 from jaxgtd.theory.assumptions import Assumptions
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.control import ControlTheory, check_searchable
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.streams import control_stream
 from jaxgtd.theory.ergodicity import LEAST_RHO, Ergodicity, uniform_ergodicity
-from jaxgtd.theory.models import FixedPointModel, Model
-from jaxgtd.theory.streams import control_stream
-from jaxgtd.theory.tabular_control import TablePolicy
+from jaxgtd.theory.predictions.models import FixedPointModel, Model
+from jaxgtd.theory.solutions import policies
+from jaxgtd.theory.solutions.control import ControlTheory, check_searchable
+from jaxgtd.theory.solutions.tabular_control import TablePolicy
 from jaxgtd.theory.work import PRODUCT, Budget
+from jaxgtd.typing import Floats
 from jaxgtd.values import number
 
 if TYPE_CHECKING:

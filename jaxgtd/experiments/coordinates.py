@@ -14,10 +14,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxgtd.engines.dependence import degree_in, with_true_derivatives
-from jaxgtd.engines.program import PyTree
 from jaxgtd.errors import Unavailable
 from jaxgtd.experiments.base import Experiment
 from jaxgtd.kernels.parameters import merge, split, with_fields
+from jaxgtd.typing import PyTree
 
 _FAR = 1e100  # a radius that no probe reaches
 

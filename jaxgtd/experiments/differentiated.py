@@ -14,19 +14,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxgtd.engines.program import PyTree
 from jaxgtd.errors import Unavailable, users_code
 from jaxgtd.experiments import stated
 from jaxgtd.experiments.base import Experiment
 from jaxgtd.experiments.coordinates import Coordinates, Form
 from jaxgtd.experiments.linear_values import LinearValues
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory import roots, timescales
-from jaxgtd.theory.linear_model import Samples
-from jaxgtd.theory.models import DIFFERENTIATED, FixedPointModel, Model, visible
-from jaxgtd.theory.solution import Solution
-from jaxgtd.theory.streams import Stream
+from jaxgtd.theory.chains.streams import SampleStream
+from jaxgtd.theory.predictions import timescales
+from jaxgtd.theory.predictions.linear_model import Samples
+from jaxgtd.theory.predictions.models import DIFFERENTIATED, FixedPointModel, Model, above_rounding
+from jaxgtd.theory.solutions import roots
+from jaxgtd.theory.solutions.solution import Solution
 from jaxgtd.theory.work import CALL, Budget
+from jaxgtd.typing import Floats, PyTree
 
 COMPILING = 5e7  # what tracing and compiling a learner counts as, in the budget
 EVALUATING = 100 * CALL  # and calling what was compiled
@@ -181,12 +181,12 @@ def linearised(
             raise Unavailable(
                 "the learner keeps a memory that multiplies later samples, as a trace does."
             )
-    if visible(parts.left @ terms[seen, 0].T, terms, limit) or not _same(
+    if above_rounding(parts.left @ terms[seen, 0].T, terms, limit) or not _same(
         parts.left @ slopes[seen, 0], 0, slopes
     ):
         raise Unavailable("the weights move by more than the step size's order.")
     noise_map = parts.fast_noise_map(-mean_slopes[1])
-    if not form.is_affine and visible(terms[seen, 0] @ parts.fast_inverse.T, terms, limit):
+    if not form.is_affine and above_rounding(terms[seen, 0] @ parts.fast_inverse.T, terms, limit):
         # Fast variables do not shrink with the step, so the update must be linear in them.
         shake = fast @ np.random.RandomState(0).standard_normal(limit.size)
         shaken = derivatives.expanded(limit + shake, samples)
@@ -219,11 +219,11 @@ def linearised(
 
 
 def fixed_point_parts(
-    found: Linearised, stream: Stream, solution: Solution, budget: Budget
+    found: Linearised, stream: SampleStream, solution: Solution, budget: Budget
 ) -> tuple[Any, ...]:
     """Return the arguments of a `FixedPointModel`."""
     seen = found.updates[stream.distribution > 0]
-    noisy = visible(
+    noisy = above_rounding(
         seen,
         found.at_limit.slopes[:, 1, :, : solution.b.size] @ found.limit[: solution.b.size],
         np.nan_to_num(solution.values),

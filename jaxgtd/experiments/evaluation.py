@@ -12,9 +12,9 @@ from jaxgtd.experiments.program import Step
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.problems.saddle import Ball
 from jaxgtd.theory import gtd_constants
-from jaxgtd.theory.evaluation import solve_evaluation
-from jaxgtd.theory.models import Model
-from jaxgtd.theory.saddle import project
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.solutions.evaluation import solve_evaluation
+from jaxgtd.theory.solutions.saddle import project
 from jaxgtd.theory.work import Budget
 
 

@@ -19,13 +19,13 @@ from jaxgtd.experiments.base import Experiment, optional
 from jaxgtd.experiments.randomness import OWN_NOISE, draws_own_noise
 from jaxgtd.kernels import SparseFeatures
 from jaxgtd.kernels.parameters import split
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem, finite_problem
 from jaxgtd.samplers.base import Source
 from jaxgtd.samplers.continuous import ContinuousDynamics
 from jaxgtd.samplers.source import behaviour_chain
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.solution import NO_FIXED_POINT, Game, Solution, squared_norms
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.solutions.solution import NO_FIXED_POINT, Game, Solution, squared_norms
+from jaxgtd.typing import Floats
 from jaxgtd.values import count
 
 # Up to this many one-hot features, selecting among all the weights is as fast as indexing them.

@@ -23,9 +23,9 @@ from jaxgtd.problems import arrays
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers import make_sampler
 from jaxgtd.samplers.source import Sampling
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.models import Model
-from jaxgtd.theory.solution import FixedPoint
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.solutions.solution import FixedPoint
 from jaxgtd.theory.work import Budget
 from jaxgtd.values import count
 

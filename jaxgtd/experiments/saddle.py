@@ -12,15 +12,15 @@ from jaxgtd.errors import Unavailable, is_ours, users_code
 from jaxgtd.experiments import differentiated
 from jaxgtd.experiments.base import DISTANCES, Algorithm, Experiment, FixedPoints, Task, Timescales
 from jaxgtd.experiments.program import Step
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.saddle import Ball, Domain, SaddleProblem
 from jaxgtd.samplers.saddle import SaddleSample
 from jaxgtd.samplers.source import behaviour_chain
 from jaxgtd.theory import gtd_constants
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.models import Model, saddle_model, visible
-from jaxgtd.theory.saddle import SaddleSolution
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.predictions.models import Model, above_rounding, saddle_model
+from jaxgtd.theory.solutions.saddle import SaddleSolution
 from jaxgtd.theory.work import Budget
+from jaxgtd.typing import Floats
 
 
 def _depth(point: Floats, domain: Domain) -> float:
@@ -95,7 +95,7 @@ class Saddle(Experiment):
         distribution = chain.stationary[chain.recurrent]
         derivatives = differentiated.Derivatives(self, distribution.size, budget, differentiate)
         state_limit, found = differentiated.fixed_samples(derivatives, samples, distribution, limit)
-        if state_limit.size > limit.size or visible(state_limit - limit, 1e3 * limit):
+        if state_limit.size > limit.size or above_rounding(state_limit - limit, 1e3 * limit):
             raise Unavailable("the learner keeps more than x and y, or tends to another point.")
         model = saddle_model(found.matrix, limit, found.updates, chain, *sampling, budget)
         found.describe(model)

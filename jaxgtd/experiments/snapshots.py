@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgtd.engines.program import PyTree
 from jaxgtd.experiments.program import Run, Step
 from jaxgtd.kernels import sparse
 from jaxgtd.kernels.averaging import average_sums
 from jaxgtd.metrics.base import Snapshot
+from jaxgtd.typing import PyTree
 
 
 def _widened(tree: PyTree) -> PyTree:

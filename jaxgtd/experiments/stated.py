@@ -12,20 +12,20 @@ from jaxgtd.errors import InputError, Unavailable, is_ours, users_code
 from jaxgtd.experiments.base import Timescales
 from jaxgtd.experiments.linear_values import LinearValues
 from jaxgtd.kernels import Transition
-from jaxgtd.problems.arrays import Floats, Ints
-from jaxgtd.theory import timescales as two_timescales
-from jaxgtd.theory.asymptotes import Steps
-from jaxgtd.theory.linear_model import LinearModel, Samples
-from jaxgtd.theory.models import COVARIANCE, FixedPointModel, Model, visible
-from jaxgtd.theory.solution import RANK_TOLERANCE
-from jaxgtd.theory.streams import Stream, covariance_cost, edge_stream, long_run
-from jaxgtd.theory.td_noise import td_covariance, td_errors
+from jaxgtd.theory.chains.streams import SampleStream, covariance_cost, edge_stream, long_run
+from jaxgtd.theory.predictions import timescales as two_timescales
+from jaxgtd.theory.predictions.linear_model import LinearModel, Samples
+from jaxgtd.theory.predictions.models import COVARIANCE, FixedPointModel, Model, above_rounding
+from jaxgtd.theory.predictions.td_noise import td_covariance, td_errors
+from jaxgtd.theory.schedules import Steps
+from jaxgtd.theory.solutions.solution import RANK_TOLERANCE
 from jaxgtd.theory.work import CALL, PRODUCT, Budget
+from jaxgtd.typing import Floats, Ints
 
 Noise = Callable[[], Floats] | None
 
 
-def distinct_samples(experiment: LinearValues) -> tuple[Stream, Transition]:
+def distinct_samples(experiment: LinearValues) -> tuple[SampleStream, Transition]:
     """Return the stream of distinct samples, and their transitions with a row for each."""
     chain, sampling = experiment.chain(), experiment.sampling
     problem, edges = chain.problem, chain.problem.edges
@@ -63,7 +63,7 @@ def _samples(experiment: LinearValues, learner: Any, size: int, budget: Budget) 
     return samples.with_midpoint() if experiment.traits.extragradient else samples
 
 
-def sample_noise(stream: Stream, updates: Floats, budget: Budget) -> Callable[[], Floats]:
+def sample_noise(stream: SampleStream, updates: Floats, budget: Budget) -> Callable[[], Floats]:
     """Return what makes Γ, given each sample's update at the limit."""
 
     def noise() -> Floats:
@@ -105,7 +105,7 @@ def _from_samples(samples: Samples, budget: Budget) -> tuple[Floats, Floats, Flo
     matrix, seen = np.tensordot(stream.distribution, matrices, 1), stream.distribution > 0
     limit = np.linalg.lstsq(matrix, stream.distribution @ offsets, rcond=RANK_TOLERANCE)[0]
     updates = offsets - matrices @ limit
-    noisy = visible(updates[seen], offsets, matrices @ limit)
+    noisy = above_rounding(updates[seen], offsets, matrices @ limit)
     noise = sample_noise(stream, updates, budget) if noisy else None
     return matrix, np.vstack([offsets[seen], limit]), limit, noise
 
@@ -163,7 +163,7 @@ def linear_model(
     )
     found.extragradient = traits.extragradient
     found.unbiased = _unbiased(experiment)
-    found.places = 1 if sampling.independent else experiment.chain().recurrent.size
+    found.nodes = 1 if sampling.independent else experiment.chain().recurrent.size
     return found
 
 

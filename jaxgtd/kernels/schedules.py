@@ -3,12 +3,13 @@
 import chex
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxgtd.kernels.transition import Scalar
 
 
 def power_step_size(
-    t: Array | int, scale: Scalar, power: Scalar = 0.0, offset: Scalar = 1.0
+    t: ArrayLike, scale: Scalar, power: Scalar = 0.0, offset: Scalar = 1.0
 ) -> Array:
     """Return scale / (t + offset)^power. Keep `t` an integer: a float32 count stops at 2²⁴.
 

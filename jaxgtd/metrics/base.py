@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxgtd.engines.program import PyTree
+from jaxgtd.typing import PyTree
 
 
 class Snapshot(NamedTuple):

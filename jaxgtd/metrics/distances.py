@@ -11,10 +11,10 @@ from jax import Array
 from jax.tree_util import Partial
 from scipy import sparse
 
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.saddle import SaddleSolution
-from jaxgtd.theory.solution import FixedPoint, Solution
-from jaxgtd.theory.tabular import TabularSolution
+from jaxgtd.theory.solutions.saddle import SaddleSolution
+from jaxgtd.theory.solutions.solution import FixedPoint, Solution
+from jaxgtd.theory.solutions.tabular import TabularSolution
+from jaxgtd.typing import Floats
 
 Reference = Solution | FixedPoint | SaddleSolution
 
@@ -66,9 +66,9 @@ def _padded_rows(matrix: sparse.csr_array, right: Floats) -> list[tuple[np.ndarr
     while left.size:
         short = lengths[left] <= _MOST_PADDING * lengths[left].mean()
         rows, left = left[short], left[~short]
-        places = np.arange(lengths[rows].max())
-        inside = places < lengths[rows, None]
-        entries = np.where(inside, matrix.indptr[rows, None] + places, -1)
+        positions = np.arange(lengths[rows].max())
+        inside = positions < lengths[rows, None]
+        entries = np.where(inside, matrix.indptr[rows, None] + positions, -1)
         values, columns = (np.append(each, 0)[entries] for each in (matrix.data, matrix.indices))
         groups.append((values, columns.astype(np.int32), right[rows]))
     return groups

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 from jaxgtd.metrics import distances, gaps
 from jaxgtd.metrics.base import BuiltInMetric, Snapshot, Subject, WithoutAnswer
-from jaxgtd.problems.arrays import Floats
+from jaxgtd.typing import Floats
 
 # Each makes a function of the weights from a solution.
 _DISTANCES = {

@@ -10,9 +10,9 @@ from jax.tree_util import Partial
 
 from jaxgtd.metrics.distances import residuals
 from jaxgtd.problems.saddle import Ball, Box, Domain
-from jaxgtd.theory.quadratics import NEWTON_STEPS, SWEEPS, Concave
-from jaxgtd.theory.saddle import SaddleSolution
-from jaxgtd.theory.solution import Game
+from jaxgtd.theory.solutions.quadratics import NEWTON_STEPS, SWEEPS, Concave
+from jaxgtd.theory.solutions.saddle import SaddleSolution
+from jaxgtd.theory.solutions.solution import Game
 
 
 def _anywhere(axes: Array, curvatures: Array, slopes: Array) -> Array:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxgtd.engines.program import PyTree
 from jaxgtd.engines.templates import with_numbers_apart
 from jaxgtd.errors import InputError, Unavailable, users_code
 from jaxgtd.metrics.base import BuiltInMetric, Measure, Snapshot, Subject
+from jaxgtd.typing import PyTree
 from jaxgtd.values import flag, set_fields, shown
 
 

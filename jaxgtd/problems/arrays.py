@@ -10,11 +10,8 @@ from scipy import sparse
 
 from jaxgtd import limits
 from jaxgtd.errors import InputError
+from jaxgtd.typing import Floats, Ints, Mask
 from jaxgtd.values import shown
-
-Floats = NDArray[Any]  # always float64, which NumPy's stubs lose track of
-Ints = NDArray[np.int64]
-Mask = NDArray[np.bool_]
 
 # Rows typed to two decimals, such as 0.33 three times, are accepted.
 _TYPED_ROUNDING = 0.0101

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxgtd.errors import InputError
-from jaxgtd.problems.arrays import Floats
+from jaxgtd.typing import Floats
 from jaxgtd.values import canonical, shown
 
 # The columns in their usual order, each with the other headings that it goes by.

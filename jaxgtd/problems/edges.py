@@ -10,7 +10,7 @@ from scipy.sparse import csgraph
 from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays
-from jaxgtd.problems.arrays import Floats, Ints, Mask
+from jaxgtd.typing import Floats, Ints, Mask
 from jaxgtd.values import count
 
 STATE_FIRST, ACTION_FIRST = "state_first", "action_first"

@@ -9,11 +9,11 @@ import numpy as np
 from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays, gym_tables
-from jaxgtd.problems.arrays import Floats, Ints, Mask
 from jaxgtd.problems.edge_tables import columns_of
 from jaxgtd.problems.edges import Edges, lazier, reached
 from jaxgtd.problems.labels import aligned
 from jaxgtd.problems.moves import Moves, checked_moves
+from jaxgtd.typing import Floats, Ints, Mask
 from jaxgtd.values import count, number
 
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxgtd import limits
-from jaxgtd.problems.arrays import Floats, Ints, check_size
+from jaxgtd.problems.arrays import check_size
 from jaxgtd.problems.edges import checked_sizes
+from jaxgtd.typing import Floats, Ints
 from jaxgtd.values import canonical, count, flag
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays
-from jaxgtd.problems.arrays import Floats, Mask
 from jaxgtd.problems.edges import reached
 from jaxgtd.problems.moves import live_states
+from jaxgtd.typing import Floats, Mask
 from jaxgtd.values import choice, shown
 
 _FORM = "a Gymnasium table has P[state][action] = [(probability, next state, reward, terminated)]"

@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxgtd.errors import InputError
 from jaxgtd.problems import arrays
-from jaxgtd.problems.arrays import Mask
 from jaxgtd.problems.edges import (
     ACTION_FIRST,
     STATE_FIRST,
@@ -17,6 +16,7 @@ from jaxgtd.problems.edges import (
     from_matrix,
     shape_of,
 )
+from jaxgtd.typing import Mask
 from jaxgtd.values import choice
 
 

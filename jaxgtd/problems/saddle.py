@@ -15,8 +15,8 @@ from jaxgtd.kernels.parameters import Parameters
 from jaxgtd.kernels.projection import project_l2
 from jaxgtd.kernels.transition import dot
 from jaxgtd.problems import arrays
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem, finite_problem
+from jaxgtd.typing import Floats
 from jaxgtd.values import count, number, set_fields, shown
 
 Objective = Callable[[Array, Array, Any], Array]

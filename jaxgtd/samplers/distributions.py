@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxgtd.kernels.draws import alias_draw, alias_rows, take_row
-from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.samplers.base import STATIC
+from jaxgtd.typing import Floats, Ints
 
 
 @jax.tree_util.register_dataclass

@@ -12,12 +12,12 @@ from jax import Array
 from jaxgtd.kernels import SparseFeatures, Transition, action_blocks, categorical_draw
 from jaxgtd.kernels.draws import take_row
 from jaxgtd.kernels.transition import Vector
-from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.samplers.acting import ActionRecord, BehaviourSampler, Move
 from jaxgtd.samplers.base import STATIC, Sampler, Source
 from jaxgtd.samplers.distributions import Distributions, build_distributions
-from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.typing import Floats, Ints
 
 
 class Tables(NamedTuple):

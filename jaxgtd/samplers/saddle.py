@@ -12,11 +12,11 @@ from jax import Array
 from jaxgtd.errors import InputError
 from jaxgtd.kernels import Transition
 from jaxgtd.kernels.draws import take_row
-from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.problems.saddle import Domain, Objective, SaddleProblem
 from jaxgtd.samplers.base import STATIC, Sampler, Source
 from jaxgtd.samplers.distributions import Distributions, build_distributions
-from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.typing import Floats, Ints
 
 
 class SaddleTables(NamedTuple):

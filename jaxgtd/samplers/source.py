@@ -19,7 +19,7 @@ from jaxgtd.samplers.continuous import ContinuousSource
 from jaxgtd.samplers.finite import FiniteSource
 from jaxgtd.samplers.saddle import SaddleSource
 from jaxgtd.samplers.wrappers import Hold, Replay
-from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.values import choice, count, flag, number, set_fields, shown
 
 # What each `kind` makes of the problem's own sampler. Theory knows the two that leave it as it is.

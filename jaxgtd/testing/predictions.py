@@ -5,21 +5,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import (
-    Floats,
-    as_errors,
-    as_number,
-    at,
-    indices,
-    labels_of,
-    per_cell,
-    steps_of,
-)
+from jaxgtd.analysis.cells import as_errors, at, indices, labels_of, per_cell, steps_of
 from jaxgtd.analysis.references import evaluate
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.analysis.verdicts import FAIL, INCONCLUSIVE, PASS, more_seeds
 from jaxgtd.errors import InputError
 from jaxgtd.testing.rates import require
+from jaxgtd.typing import Floats
+from jaxgtd.values import number
 
 WIDEST = 0.5  # a band of more than ±50% would hold a curve that is wrong by half
 ROUNDING = 1e-5  # about 100 float32 roundings of the weights
@@ -73,8 +66,8 @@ def assert_matches_prediction(
             prediction, or the band is wider than ±50% and so shows little.
     """
     __tracebackhide__ = True
-    confidence = as_number(confidence, "confidence", above=0.5, below=1)
-    tolerance = as_number(tolerance, "tolerance", above=0)
+    confidence = number("confidence", confidence, above=0.5, below=1)
+    tolerance = number("tolerance", tolerance, above=0)
     if isinstance(result, xr.Dataset):
         if "squared_error" not in result:
             raise InputError('The result has no "squared_error". Add it to the sweep\'s metrics.')

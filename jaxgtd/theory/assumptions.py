@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.control import ControlTheory
 from jaxgtd.theory.ergodicity import Ergodicity
-from jaxgtd.theory.solution import RANK_TOLERANCE
+from jaxgtd.theory.solutions.control import ControlTheory
+from jaxgtd.theory.solutions.solution import RANK_TOLERANCE
+from jaxgtd.typing import Floats
 
 _ROUNDING = 1 + 1e-9
 _EDGE_TOLERANCE = 1e-6
@@ -101,7 +101,7 @@ class Assumptions:
         if self.w_l <= 0:
             raise Unavailable("the features are not linearly independent under the limit's policy.")
 
-    def _paid(self) -> None:
+    def _rewards_are_nonnegative(self) -> None:
         if (least := self._rewards.min()) < 0:
             raise Unavailable(f"rewards go down to {least:.4g}, but must not be negative.")
 
@@ -122,7 +122,13 @@ class Assumptions:
     @cached_property
     def failures(self) -> list[str]:
         """A sentence for each assumption that fails."""
-        checks = self._unit_features, self._paid, self._continuing, self._definite, self._inside
+        checks = (
+            self._unit_features,
+            self._rewards_are_nonnegative,
+            self._continuing,
+            self._definite,
+            self._inside,
+        )
         found: dict[str, None] = {}
         for check in (*checks, lambda: self.C, lambda: self.ergodicity, self._smooth):
             try:

@@ -8,9 +8,9 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem
-from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.typing import Floats
 
 MOST_STATES = 1000
 # Comparing every two rows costs rows² × states. Past this, only what all rows share is counted.

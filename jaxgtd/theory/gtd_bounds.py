@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.theory.gtd_constants import Constants
-from jaxgtd.theory.solution import Solution
-from jaxgtd.theory.step_sums import StepSums
+from jaxgtd.theory.schedules import StepSums
+from jaxgtd.theory.solutions.solution import Solution
+from jaxgtd.typing import Floats
 
 
 def gap_bound(

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.saddle import Ball, Box, Domain
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.saddle import SaddleSolution, probe_points, quadratic_parts
-from jaxgtd.theory.solution import Solution, squared_norms
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.solutions.saddle import SaddleSolution, probe_points, quadratic_parts
+from jaxgtd.theory.solutions.solution import Solution, squared_norms
+from jaxgtd.typing import Floats
 
 _ENTRIES = 2**22  # the most numbers made at once
 

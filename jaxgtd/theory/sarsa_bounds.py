@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.theory.assumptions import Assumptions
+from jaxgtd.typing import Floats
 
 _ROUNDING = 1 + 1e-9
 
 
-class Bound(NamedTuple):
+class BoundValues(NamedTuple):
     values: Floats  # NaN where the theorem says nothing yet
     largest_error: float
     tau_0: Floats
@@ -44,24 +44,24 @@ def _check_constant(given: Assumptions, step_size: float, period: int) -> None:
         )
 
 
-def theorem_1(given: Assumptions, steps: Any, scale: float) -> Bound:
+def theorem_1(given: Assumptions, steps: Any, scale: float) -> BoundValues:
     """Bound SARSA with the steps scale/(t + 1)."""
     w, updates = _decay_rate(given, scale), np.asarray(steps, float)
     g, c, rho = given.G, given.C, given.ergodicity.rho
     tau, t = _times(given, scale / (updates + 1)), np.where(updates > 0, updates, np.nan)
     bias = 4 * c * given.actions * g * tau**2 + (12 + 2 * given.lam * c) * tau + 1
     values = g**2 * (bias * (np.log(t) + 1) / 4 + 2 * (tau * w + w + 1 / rho)) / (w**2 * t)
-    return Bound(values, given.largest_error, tau)
+    return BoundValues(values, given.largest_error, tau)
 
 
-def theorem_2(given: Assumptions, steps: Any, step_size: float, first_error: float) -> Bound:
+def theorem_2(given: Assumptions, steps: Any, step_size: float, first_error: float) -> BoundValues:
     """Bound SARSA with a constant step, from a start whose squared error is `first_error`."""
     _check_constant(given, step_size, 1)
     g, c, rho, tau = given.G, given.C, given.ergodicity.rho, _times(given, step_size)
     bias = (12 + 2 * given.lam * c) * tau + 4 * g * c * given.actions * tau**2 + 8 / rho + 1
     fall = np.exp(-2 * step_size * given.w_s * np.asarray(steps, float))
     values = fall * first_error + step_size * g**2 * bias / (2 * given.w_s)
-    return Bound(values, given.largest_error, tau)
+    return BoundValues(values, given.largest_error, tau)
 
 
 def _between(given: Assumptions, values: Floats, travel: Floats) -> Floats:
@@ -69,7 +69,7 @@ def _between(given: Assumptions, values: Floats, travel: Floats) -> Floats:
     return (np.sqrt(values) + given.G * travel) ** 2
 
 
-def theorem_3_decaying(given: Assumptions, steps: Any, scale: float, period: int) -> Bound:
+def theorem_3_decaying(given: Assumptions, steps: Any, scale: float, period: int) -> BoundValues:
     """Bound fitted SARSA with the steps scale/t, for updates counted from t = 1."""
     w, (rounds, extra) = _decay_rate(given, scale), np.divmod(np.asarray(steps, float), period)
     g, c, rho, b = given.G, given.C, given.ergodicity.rho, period
@@ -79,12 +79,12 @@ def theorem_3_decaying(given: Assumptions, steps: Any, scale: float, period: int
     bias = (6 + slack) * tau + (6.5 + slack) * b + c * given.actions * g * tau**2
     total = 4 * (tau + b) * w + (np.log(t) + 1) * bias + 4 / rho + b / 2
     values = g**2 * total / (w**2 * b * t)
-    return Bound(_between(given, values, extra * last), given.largest_error, tau)
+    return BoundValues(_between(given, values, extra * last), given.largest_error, tau)
 
 
 def theorem_3_constant(
     given: Assumptions, steps: Any, step_size: float, first_error: float, period: int
-) -> Bound:
+) -> BoundValues:
     """Bound fitted SARSA with a constant step.
 
     The term in τ₀² is as printed. It lacks the factor C that it has in the other three bounds,
@@ -97,4 +97,4 @@ def theorem_3_constant(
     bias = b + 2 * (6 + given.lam * given.C) * (tau + b) + 8 / rho + 2 * given.actions * g * tau**2
     fall = np.exp(-2 * given.w_s * b * step_size * rounds)
     values = fall * first_error + step_size * g**2 * bias / (2 * given.w_s)
-    return Bound(_between(given, values, extra * step_size), given.largest_error, tau)
+    return BoundValues(_between(given, values, extra * step_size), given.largest_error, tau)

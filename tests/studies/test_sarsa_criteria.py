@@ -22,7 +22,7 @@ from jaxgtd.studies.study import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Study
 from jaxgtd.sweeps.config.description import describe
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.sweeps.planning.plan import make_plan
-from jaxgtd.theory.evaluation import state_values
+from jaxgtd.theory.solutions.evaluation import state_values
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgtd.errors.SweepWarning")
 STEPS = xr.DataArray(np.geomspace(1, 1e4, 41), dims="step")

@@ -9,7 +9,7 @@ import jaxgtd
 from jaxgtd.metrics.gaps import maximum
 from jaxgtd.problems.saddle import Ball, Box
 from jaxgtd.sweeps.execution import measuring
-from jaxgtd.theory.quadratics import Concave
+from jaxgtd.theory.solutions.quadratics import Concave
 from tests.helpers.sweeps import checked, same_numbers, sweep
 
 DISTANCES = [

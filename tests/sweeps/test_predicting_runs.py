@@ -10,7 +10,7 @@ import pytest
 import jaxgtd
 from jaxgtd.algorithms import GTD2, SARSA
 from jaxgtd.testing import assert_matches_prediction
-from jaxgtd.theory.control import ControlTheory
+from jaxgtd.theory.solutions.control import ControlTheory
 
 GARNET = {"name": "garnet", "states": 6, "actions": 2, "successors": 3, "features": 3}
 LINEAR = {

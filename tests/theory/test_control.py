@@ -8,7 +8,7 @@ from jaxgtd.errors import SweepWarning
 from jaxgtd.experiments import control_theory
 from jaxgtd.problems import finite_problem
 from jaxgtd.sweeps.config.problem_section import load_problem
-from jaxgtd.theory.control import ControlTheory
+from jaxgtd.theory.solutions.control import ControlTheory
 from tests.helpers.sweeps import experiment_of
 
 SMALL = {

@@ -11,9 +11,9 @@ from scipy.special import digamma, polygamma
 import jaxgtd
 from jaxgtd import InputError, SweepWarning
 from jaxgtd.problems import Ball, Box, saddle_problem
-from jaxgtd.theory import step_sums
 from jaxgtd.theory.gtd_bounds import best_gap_bound, gap_bound
 from jaxgtd.theory.gtd_constants import Constants
+from jaxgtd.theory.schedules import PowerLaw, summed
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgtd.SweepWarning")
 
@@ -32,19 +32,19 @@ SWEEP |= {"algorithm": LEARNER, "step_size": 0.01}
 
 def test_step_sums_by_special_functions():
     horizons = np.array([1, 10, 70_000, 2e9])
-    sums = step_sums.power_law(3.0, 1.0, 2.0, horizons)
+    sums = PowerLaw(3.0, 1.0, 2.0).sums(horizons)
     np.testing.assert_allclose(sums.total, 3 * (digamma(horizons + 2) - digamma(2)), rtol=1e-10)
     squares = 9 * (polygamma(1, 2) - polygamma(1, horizons + 2))
     np.testing.assert_allclose(sums.squares, squares, rtol=1e-10)
-    own = step_sums.summed(lambda t: 3 / (t + 2), horizons[:3])
+    own = summed(lambda t: 3 / (t + 2), horizons[:3])
     np.testing.assert_allclose([own.o1, own.o2], [sums.o1[:3], sums.o2[:3]], rtol=1e-10)
     assert (sums.first_step, sums.grows) == (1.5, False)
-    assert step_sums.summed(lambda t: 1.0 + (t >= 2**16), horizons[:3]).grows
+    assert summed(lambda t: 1.0 + (t >= 2**16), horizons[:3]).grows
 
 
 def test_lemma_1_and_theorem_1_by_hand():
     constants = Constants(D=2, L1=3, L2=5, largest_gap=math.inf)
-    sums = step_sums.power_law(0.1, 0, 1, np.array([7.0, 100.0]))  # S₁ = 10 and S₂ = 1 at the last
+    sums = PowerLaw(0.1, 0, 1).sums(np.array([7.0, 100.0]))  # S₁ = 10 and S₂ = 1 at the last
     lemma = (4 + 22.5 + (54 + 60) * 4 + 12 * 0.25 * 10 + 36 * 0.1 * 4) / 10
     np.testing.assert_allclose(gap_bound(constants, sums, 4, 0.25), [np.nan, lemma])
     theorem = lemma + 48 * math.sqrt(8 * math.log(40) * 1.4) / 10
@@ -54,7 +54,7 @@ def test_lemma_1_and_theorem_1_by_hand():
 @pytest.mark.parametrize("delta", [None, 0.05])
 def test_the_search_for_eta_stops_only_at_the_best(delta):
     constants = Constants(D=2, L1=3, L2=5, largest_gap=math.inf)
-    sums = step_sums.power_law(0.01, 0.5, 1, np.array([2, 10, 1e4, 1e9]))
+    sums = PowerLaw(0.01, 0.5, 1).sums(np.array([2, 10, 1e4, 1e9]))
     best = best_gap_bound(constants, sums, ((t, 2 * 0.9**t) for t in itertools.count(1)), delta)
     every = np.array([gap_bound(constants, sums, t, 2 * 0.9**t, delta) for t in range(1, 400)])
     np.testing.assert_allclose(best.values, np.nanmin(every, axis=0))

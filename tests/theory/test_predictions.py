@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.theory import curves
-from jaxgtd.theory.curves import Schedule, exact_errors
-from jaxgtd.theory.floors import stable_step, stationary_moments
-from jaxgtd.theory.linear_model import Samples
-from jaxgtd.theory.moments import ByPlace, BySample, Process
-from jaxgtd.theory.streams import Stream
+from jaxgtd.theory.chains.streams import SampleStream
+from jaxgtd.theory.predictions import curves
+from jaxgtd.theory.predictions.curves import exact_errors
+from jaxgtd.theory.predictions.floors import stable_step, stationary_moments
+from jaxgtd.theory.predictions.linear_model import Samples
+from jaxgtd.theory.predictions.moments import ByNode, BySample, Process
+from jaxgtd.theory.schedules import PowerLaw
 from jaxgtd.theory.work import Budget
 
 # Two nodes; target 2 is a restart.
@@ -26,7 +27,9 @@ def kernel(hold):
 
 
 def stream(hold):
-    return Stream(SOURCE, TARGET, CHANCE, np.linalg.matrix_power(kernel(0), 200)[0], INITIAL, hold)
+    return SampleStream(
+        SOURCE, TARGET, CHANCE, np.linalg.matrix_power(kernel(0), 200)[0], INITIAL, hold
+    )
 
 
 def parts():
@@ -69,13 +72,13 @@ def enumerated(hold, extragradient, schedule, average, steps):
 @pytest.mark.parametrize("extragradient", [False, True])
 @pytest.mark.parametrize("hold", [0.0, 0.4])
 def test_each_method_matches_an_enumeration_of_all_paths(hold, extragradient, average):
-    made, schedules = process(hold, extragradient), [Schedule(0.3), Schedule(0.9, 0.6, 2.0)]
+    made, schedules = process(hold, extragradient), [PowerLaw(0.3), PowerLaw(0.9, 0.6, 2.0)]
     expected = np.array([enumerated(hold, extragradient, s, average, 6) for s in schedules])
     for steps in (np.arange(7), np.array([3, 6]), np.array([1, 5])):
-        for stepper in (BySample(made), ByPlace(made)):
+        for stepper in (BySample(made), ByNode(made)):
             found = curves._stepped(stepper, schedules, steps, average)
             np.testing.assert_allclose(found, expected[:, steps], rtol=1e-12)
-        found = curves._powered(ByPlace(made), 0.3, steps, average)
+        found = curves._powered(ByNode(made), 0.3, steps, average)
         np.testing.assert_allclose(found, expected[0, steps], rtol=1e-12)
 
 
@@ -85,15 +88,17 @@ def test_the_covariance_matches_the_fundamental_matrix_of_the_samples(hold):
     weights = np.diag(samples.distribution)
     fundamental = np.linalg.inv(np.eye(4) - kernel(hold) + samples.distribution)
     expected = noise.T @ (weights @ fundamental + fundamental.T @ weights - weights) @ noise
-    np.testing.assert_allclose(samples.covariance(noise, samples.echoes(noise)), expected, 1e-10)
+    np.testing.assert_allclose(
+        samples.covariance(noise, samples.lagged_noise_sums(noise)), expected, 1e-10
+    )
 
 
 @pytest.mark.parametrize("hold", [0.0, 0.4])
 def test_the_stationary_moments_are_the_curves_limits(hold):
     made, steps = process(hold), np.array([10**5, 2 * 10**5])
-    settled = stationary_moments(ByPlace(made), 0.2, Budget(1e9))
+    settled = stationary_moments(ByNode(made), 0.2, Budget(1e9))
     last, mean = (
-        exact_errors(made, [Schedule(0.2)], steps, average, Budget(1e9))[0]
+        exact_errors(made, [PowerLaw(0.2)], steps, average, Budget(1e9))[0]
         for average in ("none", "tail")
     )
     np.testing.assert_allclose(last, np.trace(settled.second), rtol=1e-9)
@@ -105,9 +110,9 @@ def test_the_stationary_moments_are_the_curves_limits(hold):
 def test_the_edge_of_stability_in_mean_square():
     # With independent scalars a, E(1 − αa)² < 1 just if α < 2 E a / E a²: here 0.4.
     distribution, nowhere = np.array([0.8, 0.2]), np.zeros(2, int)
-    samples = Stream(nowhere, nowhere, distribution, distribution, np.ones(1))
+    samples = SampleStream(nowhere, nowhere, distribution, distribution, np.ones(1))
     slopes, noise = np.array([0.0, 5.0]).reshape(2, 1, 1), np.array([[1.0], [-4.0]])
-    stepper = ByPlace(Process.of(samples, {1: (slopes, noise)}, np.ones(1), np.eye(1)))
+    stepper = ByNode(Process.of(samples, {1: (slopes, noise)}, np.ones(1), np.eye(1)))
     assert stationary_moments(stepper, 0.401, Budget(1e9)) is None
     floor = 0.399**2 * 4 / (2 * 0.399 - 5 * 0.399**2)
     assert stationary_moments(stepper, 0.399, Budget(1e9)).second.item() == pytest.approx(floor)
@@ -117,7 +122,7 @@ def test_the_edge_of_stability_in_mean_square():
 
 
 def test_a_small_budget_gives_the_early_checkpoints_unchanged():
-    made, schedules, steps = process(0.0), [Schedule(0.5, 0.5)], np.array([1, 10, 100, 1000])
+    made, schedules, steps = process(0.0), [PowerLaw(0.5, 0.5)], np.array([1, 10, 100, 1000])
     whole = exact_errors(made, schedules, steps, "none", Budget(1e9))[0]
     budget = Budget(5e6)
     early = exact_errors(made, schedules, steps, "none", budget)[0]
@@ -129,4 +134,4 @@ def test_a_small_budget_gives_the_early_checkpoints_unchanged():
 @pytest.mark.parametrize("order", [1, 2])
 def test_the_sum_of_steps_is_bounded_closely(power, order):
     total = ((0.3 / (np.arange(500) + 2.5) ** power) ** order).sum()
-    assert total * (1 - 1e-12) <= Schedule(0.3, power, 2.5).total(500, order) < 1.4 * total
+    assert total * (1 - 1e-12) <= PowerLaw(0.3, power, 2.5).total(500, order) < 1.4 * total

@@ -11,7 +11,7 @@ from jaxgtd.errors import InputError, SweepWarning, Unavailable
 from jaxgtd.problems import finite_problem
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.theory import sarsa_bounds
-from jaxgtd.theory.chains import Chain
+from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.theory.ergodicity import Ergodicity, uniform_ergodicity
 from tests.helpers.sweeps import experiment_of
 

@@ -35,11 +35,11 @@ class Frame(NamedTuple):
 def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
     """Return limits that hold every curve, except the top of one that blows up."""
 
-    def visible(curve: Curve, y: Any) -> Any:
+    def above_rounding(curve: Curve, y: Any) -> Any:
         keep = (np.abs(y) < HUGE) & ((curve.x > 0) | (not frame.log_x))
         return y[keep & ((y > 0) | (not frame.log_y))]
 
-    means = [(mean, curve) for curve in curves if len(mean := visible(curve, curve.mean))]
+    means = [(mean, curve) for curve in curves if len(mean := above_rounding(curve, curve.mean))]
     if not means:
         return (0.1, 10.0) if frame.log_y else (0.0, 1.0)
     values = np.concatenate([mean for mean, _ in means])
@@ -59,7 +59,7 @@ def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
             high = max(1.5 * usual, values[values <= 3 * usual].max())
     for curve in curves:
         for name, overlay in curve.overlays.items():
-            if len(shown := visible(curve, overlay)):
+            if len(shown := above_rounding(curve, overlay)):
                 low = min(low, max(shown[-1], values.min() / 30))
                 high = max(high, shown.min() * (1 if name in _OWN else 10))
     if frame.level is not None:

@@ -15,16 +15,7 @@ from scipy.special import betaincinv, ndtri
 
 from jaxgtd.analysis import distribution
 from jaxgtd.analysis.against import is_time
-from jaxgtd.analysis.cells import (
-    as_errors,
-    as_number,
-    as_numbers,
-    at,
-    describe,
-    is_reward,
-    labels_of,
-    show,
-)
+from jaxgtd.analysis.cells import as_errors, as_numbers, at, describe, is_reward, labels_of, show
 from jaxgtd.analysis.comparisons import with_scales
 from jaxgtd.analysis.curves import (
     Curve,
@@ -42,6 +33,7 @@ from jaxgtd.analysis.plots.names import Names, literal
 from jaxgtd.analysis.plots.styles import COLOURS, Styles, handle
 from jaxgtd.analysis.references import as_reference
 from jaxgtd.errors import InputError, suggestion
+from jaxgtd.values import number
 
 _MOST_CURVES = 200
 
@@ -112,7 +104,7 @@ def plot_curves(
         curves, frame = power_laws(errors, against, names, steps, named)
     ax = _draw(ax, curves, frame if log else frame._replace(log_x=False, log_y=False), names, label)
     for exponent in exponents:
-        _guide(ax, curves, as_number(exponent, "slopes"))
+        _guide(ax, curves, number("slopes", exponent))
     return ax
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from jaxgtd.engines.fused.graph import BOOL, WORD, words_in
 from jaxgtd.engines.fused.ordering import PIECE
 from jaxgtd.engines.fused.views import LINE_WORDS, Memory, end_of
-from jaxgtd.engines.program import PyTree
+from jaxgtd.typing import PyTree
 
 Words = NDArray[np.uint32]
 

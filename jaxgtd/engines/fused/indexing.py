@@ -63,8 +63,8 @@ def _read(x: Value, starts: Sequence[Start], sizes: Sequence[int]) -> Value:
             return boxed(entry).reshape(1)
         return x.window(starts, sizes)
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
-        places = range(x.shape[axis] - size + 1) if isinstance(start, Node) else [start]
-        parts = [x.take(range(place, place + size), axis) for place in places]
+        positions = range(x.shape[axis] - size + 1) if isinstance(start, Node) else [start]
+        parts = [x.take(range(place, place + size), axis) for place in positions]
         x = parts[0]
         for place, part in enumerate(parts[1:], 1):
             assert isinstance(start, Node)
@@ -85,10 +85,13 @@ def _write(
         range(length - size + 1) if isinstance(start, Node) else [start]
         for start, length, size in zip(starts, x.shape, update.shape, strict=True)
     ]
-    for places in itertools.product(*choices):
-        hits = [s.equals(p) for s, p in zip(starts, places, strict=True) if isinstance(s, Node)]
+    for positions in itertools.product(*choices):
+        hits = [s.equals(p) for s, p in zip(starts, positions, strict=True) if isinstance(s, Node)]
         hit = functools.reduce(operator.and_, hits, mask)
-        window = (*(slice(p, p + size) for p, size in zip(places, update.shape, strict=True)), ...)
+        window = (
+            *(slice(p, p + size) for p, size in zip(positions, update.shape, strict=True)),
+            ...,
+        )
         result[window] = each(functools.partial(where, hit), update, result[window])
     return result
 
@@ -98,8 +101,8 @@ def _dynamic_slice(_: Graph, __: Kind, x: Value, *starts: Value, slice_sizes: An
 
 
 def _dynamic_update(graph: Graph, _: Kind, x: Value, update: Value, *starts: Value) -> Value:
-    places = [dense(start).item() for start in starts]
-    return _write(x, places, dense(update), graph.constant(True, BOOL))
+    positions = [dense(start).item() for start in starts]
+    return _write(x, positions, dense(update), graph.constant(True, BOOL))
 
 
 def _windows(

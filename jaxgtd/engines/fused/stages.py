@@ -31,8 +31,8 @@ from jaxgtd.engines.fused.views import (
     dense,
     end_of,
 )
-from jaxgtd.engines.program import PyTree
 from jaxgtd.engines.tracing import Stage, Traced
+from jaxgtd.typing import PyTree
 
 
 class Store(NamedTuple):

@@ -84,11 +84,11 @@ def _pad(x: Value, fill: Value, padding_config: Any) -> Dense:
     padded = dense(x)
     for axis, (low, high, between) in enumerate(padding_config):
         rows = np.moveaxis(padded, axis, 0)
-        places = low + np.arange(len(rows)) * (between + 1)
+        positions = low + np.arange(len(rows)) * (between + 1)
         size = low + high + len(rows) + between * max(len(rows) - 1, 0)
         result = np.broadcast_to(dense(fill), (size, *rows.shape[1:])).copy()
-        kept = (places >= 0) & (places < size)
-        result[places[kept]] = rows[kept]
+        kept = (positions >= 0) & (positions < size)
+        result[positions[kept]] = rows[kept]
         padded = np.moveaxis(result, 0, axis)
     return padded
 

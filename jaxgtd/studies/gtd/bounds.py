@@ -9,13 +9,13 @@ from jaxgtd.analysis.plots.canvas import with_one_legend
 from jaxgtd.studies.criteria import Judgement, all_of, lies_under, within
 from jaxgtd.studies.gtd import figures
 from jaxgtd.studies.gtd.rates import is_of_order
-from jaxgtd.studies.gtd.runs import LEVEL, Schedule, schedules, with_constants
+from jaxgtd.studies.gtd.runs import LEVEL, RunsOfSchedule, schedules, with_constants
 from jaxgtd.studies.study import NOT_SUPPORTED, SUPPORTED, Finding, Study
 
 THEOREM_2 = "bound_estimation_error_wang_theorem_2"
 
 
-def _under(found: list[Schedule], name: str, level: float | None) -> tuple[Judgement, str]:
+def _under(found: list[RunsOfSchedule], name: str, level: float | None) -> tuple[Judgement, str]:
     judged, counts = [], []
     for label, _, runs in found:
         bound, largest = runs[f"bound_gap_{name}"], runs[f"{name}_largest_error"]
@@ -25,7 +25,7 @@ def _under(found: list[Schedule], name: str, level: float | None) -> tuple[Judge
     return all_of(judged), f"It is vacuous at {vacuous:,} of {given:,} checkpoints in all."
 
 
-def _gap_figure(found: list[Schedule]) -> Figure:
+def _gap_figure(found: list[RunsOfSchedule]) -> Figure:
     figure, axes = figures.panels(1, 3, sharey=True)
     blue, red = figures.COLOURS[:2]
     for (name, _, runs), ax in zip(found, axes, strict=True):
@@ -82,7 +82,7 @@ def check_gap_bounds(study: Study) -> list[Finding]:
     figure = study.save(_gap_figure(found), "bounds")
     experiment = with_constants(study, "experiment").isel(replay=0, drop=True)
     # It has too few seeds to put an upper end on a high quantile, so it tests only the mean.
-    with_experiment = [*found, Schedule("The paper's experiment", "experiment", experiment)]
+    with_experiment = [*found, RunsOfSchedule("The paper's experiment", "experiment", experiment)]
     findings = []
     for id, name, bound, level, what in (
         ("gtd-4a", "Lemma 1", "wang_lemma_1", None, "mean gap"),
@@ -104,7 +104,7 @@ def check_gap_bounds(study: Study) -> list[Finding]:
     return [*findings, _proposition(study)]
 
 
-def _error_figure(found: list[Schedule]) -> Figure:
+def _error_figure(found: list[RunsOfSchedule]) -> Figure:
     figure, axes = figures.panels(1, 3, sharey=True)
     for (name, _, runs), ax in zip(found, axes, strict=True):
         for cell, style in figures.learners(runs):

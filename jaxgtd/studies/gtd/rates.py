@@ -10,7 +10,7 @@ from jaxgtd.studies.criteria import Judgement, all_of, stays_bounded
 from jaxgtd.studies.gtd import figures
 from jaxgtd.studies.gtd.runs import (
     LEVEL,
-    Schedule,
+    RunsOfSchedule,
     schedules,
     spread,
     spread_stays_bounded,
@@ -38,7 +38,7 @@ def _guide(ax: Axes, order: xr.DataArray, curves: xr.DataArray, label: str) -> N
     figures.draw(ax, scale * order, label=label, **figures.GUIDE)
 
 
-def _figure(found: list[Schedule]) -> Figure:
+def _figure(found: list[RunsOfSchedule]) -> Figure:
     figure, axes = figures.panels(2, 3, sharex="col")
     for (name, _, runs), (above, below) in zip(found, axes.T, strict=True):
         for cell, style in figures.learners(runs):
@@ -54,7 +54,7 @@ def _figure(found: list[Schedule]) -> Figure:
     return with_one_legend(figure)
 
 
-def _mean(id: str, schedule: Schedule, figure: str) -> Finding:
+def _mean(id: str, schedule: RunsOfSchedule, figure: str) -> Finding:
     name, sweep, runs = schedule
     gap, (words, rate) = runs["gap"], _STATED[name]
     stated = rate(gap["step"].where(gap["step"] > 1))
@@ -92,7 +92,7 @@ def _early(study: Study) -> Finding:
     )
 
 
-def _spread(id: str, schedule: Schedule, figure: str) -> Finding:
+def _spread(id: str, schedule: RunsOfSchedule, figure: str) -> Finding:
     name, sweep, runs = schedule
     return spread_stays_bounded(runs["gap"], runs[O2]).finding(
         id,
@@ -123,7 +123,7 @@ def check_rates(study: Study) -> list[Finding]:
     found, floors = schedules(study), study.run("floors")
     figure = study.save(_figure(found), "rates")
     # Only here do the two orders part company: o₁ stays put while o₂ falls.
-    constant = Schedule("c", "floors", floors)
+    constant = RunsOfSchedule("c", "floors", floors)
     return [
         *(_mean(f"gtd-2{letter}", one, figure) for letter, one in zip("abc", found, strict=True)),
         _early(study),

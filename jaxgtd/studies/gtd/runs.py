@@ -16,7 +16,7 @@ _TOLERANCE = 0.1
 _RESAMPLES = 200
 
 
-class Schedule(NamedTuple):
+class RunsOfSchedule(NamedTuple):
     """GTD and GTD2, on policy and off, under one of the paper's step sizes."""
 
     name: str
@@ -28,12 +28,12 @@ def with_constants(study: Study, sweep: str) -> xr.Dataset:
     return study.run(sweep).assign(study.bounds(sweep).data_vars)
 
 
-def schedules(study: Study) -> list[Schedule]:
+def schedules(study: Study) -> list[RunsOfSchedule]:
     decaying = with_constants(study, "rates")
     return [
-        Schedule("c/√t", "rates", decaying.sel(case="root", drop=True)),
-        Schedule("c/t", "rates", decaying.sel(case="inverse", drop=True)),
-        Schedule("c/√T", "horizons", with_constants(study, "horizons")),
+        RunsOfSchedule("c/√t", "rates", decaying.sel(case="root", drop=True)),
+        RunsOfSchedule("c/t", "rates", decaying.sel(case="inverse", drop=True)),
+        RunsOfSchedule("c/√T", "horizons", with_constants(study, "horizons")),
     ]
 
 

@@ -13,7 +13,7 @@ from jaxgtd.studies.sarsa import exact, figures, judging
 from jaxgtd.studies.sarsa.figures import BOUND, ERROR, PREDICTED
 from jaxgtd.studies.sarsa.judging import CLOSE
 from jaxgtd.studies.study import SUPPORTED, Finding, Study
-from jaxgtd.theory.control import Root
+from jaxgtd.theory.solutions.control import Root
 
 _ABOVE_FLOOR = 10
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import jaxgtd
 from jaxgtd.problems import FiniteProblem
-from jaxgtd.theory import policies
-from jaxgtd.theory.control import ControlTheory
+from jaxgtd.theory.solutions import policies
+from jaxgtd.theory.solutions.control import ControlTheory
 
 
 def finite_problem(section: dict[str, Any]) -> FiniteProblem:

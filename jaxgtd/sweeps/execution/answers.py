@@ -15,10 +15,9 @@ from jax import Array, lax
 from jax.extend.core import Jaxpr, subjaxprs
 from jax.tree_util import Partial
 
-from jaxgtd.engines.program import PyTree
 from jaxgtd.metrics.base import Measure
-from jaxgtd.problems.arrays import Ints
 from jaxgtd.sweeps.planning.groups import Group, Members
+from jaxgtd.typing import Ints, PyTree
 
 Functions = dict[str, Partial]  # by the metric's name. A metric that a run lacks is left out.
 
@@ -30,7 +29,7 @@ class Stack(NamedTuple):
 
 class Stacks(NamedTuple):
     stacks: list[Stack]
-    places: np.ndarray  # where each run lies, when the stacks' rows are laid end to end
+    positions: np.ndarray  # where each run lies, when the stacks' rows are laid end to end
 
 
 Answers = Functions | Stacks
@@ -69,16 +68,16 @@ def answers_of(group: Group, members: Members) -> Answers:
     alike: dict[Hashable, list[int]] = {}
     for number, functions in enumerate(sets):
         alike.setdefault(jax.tree.structure(functions), []).append(number)
-    stacks, places, end = [], np.empty(which.size, np.int32), 0
+    stacks, positions, end = [], np.empty(which.size, np.int32), 0
     for numbers in alike.values():
         # With a power of two, blocks that are cut a little differently share a program.
         length = 1 << (max(sharing[number].size for number in numbers) - 1).bit_length()
         for number in numbers:
-            places[sharing[number]] = end + np.arange(sharing[number].size)
+            positions[sharing[number]] = end + np.arange(sharing[number].size)
             end += length
         runs = np.array([np.resize(sharing[number], length) for number in numbers], np.int32)
         stacks.append(Stack(jax.tree.map(_stacked, *(sets[number] for number in numbers)), runs))
-    return Stacks(stacks, places)
+    return Stacks(stacks, positions)
 
 
 def _largest_array(jaxpr: Jaxpr) -> int:
@@ -119,4 +118,4 @@ def for_each_run(
     if not isinstance(answers, Stacks):
         return _in_batches(functools.partial(measure, answers), runs, batch_size(answers))
     parts = map(stacked, answers.stacks)
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[answers.places], *parts)
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves)[answers.positions], *parts)

@@ -14,7 +14,7 @@ from jaxgtd.sweeps.execution.preparing import CheckedSweep, Work
 from jaxgtd.sweeps.planning.blocks import Job, jobs_of
 from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.planning.plan import Plan
-from jaxgtd.theory.linear import DENSE_STATES
+from jaxgtd.theory.chains.resolvents import DENSE_STATES
 
 _TRIAL_SECONDS = 0.15
 # Python with JAX, xarray and LLVM loaded, and how many copies of a block are alive at its peak.

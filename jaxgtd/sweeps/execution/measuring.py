@@ -16,12 +16,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxgtd.engines.compiling import compile_or_borrow_host
-from jaxgtd.engines.program import Engine, Inputs, PyTree
+from jaxgtd.engines.program import Engine, Inputs
 from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.experiments.program import Run, RunProgram
 from jaxgtd.experiments.snapshots import running_sums, snapshot
 from jaxgtd.sweeps.execution.answers import Answers, Functions, answers_of, for_each_run
 from jaxgtd.sweeps.planning.groups import Group, Members
+from jaxgtd.typing import PyTree
 
 Values = dict[str, Array]  # each metric as [setting, stream, ...]
 Sums = list[Array]

@@ -26,11 +26,12 @@ from jaxgtd.kernels.draws import threefry, word_threshold
 from jaxgtd.kernels.parameters import holds_foreign_code, split
 from jaxgtd.metrics.base import Measure, Snapshot
 from jaxgtd.metrics.users import UsersMeasure
-from jaxgtd.problems.arrays import Ints, narrowed
+from jaxgtd.problems.arrays import narrowed
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.planning.plan import Plan
 from jaxgtd.sweeps.planning.recording import Recording
 from jaxgtd.sweeps.planning.state_checks import check_no_references, check_storable, check_unchanged
+from jaxgtd.typing import Ints
 
 _FEW_NUMBERS = 16  # an array field with more goes in the tables
 _LEARNING = ("algorithm", "recursion", "step_size")

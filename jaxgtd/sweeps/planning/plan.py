@@ -87,7 +87,7 @@ def _rounding_takes_over(cell: Cell) -> bool:
         or not experiment.traits.has_step_size
     ):
         return False
-    last = rule.scale * (cell.steps + rule.offset) ** -rule.power
+    last = float(rule.power_law.at(cell.steps))
     if rule.schedule is not None:
         last *= float(rule.schedule(jnp.int32(cell.steps - 1)))
     return 0 < last * max(experiment.relative_update(), 1e-30) < _FINEST_UPDATE

@@ -5,9 +5,9 @@ from collections.abc import Hashable
 import jax
 from jax.extend.core import Jaxpr, subjaxprs
 
-from jaxgtd.engines.program import PyTree
 from jaxgtd.errors import InputError
 from jaxgtd.kernels.parameters import is_key
+from jaxgtd.typing import PyTree
 
 
 def leaf_names(state: PyTree) -> list[str]:

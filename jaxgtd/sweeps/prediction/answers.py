@@ -11,7 +11,7 @@ from jaxgtd.experiments.base import optional
 from jaxgtd.samplers.source import Sampling
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.planning.plan import SOLVED_SECTIONS, Plan
-from jaxgtd.theory.mixing import Mixing
+from jaxgtd.theory.chains.mixing import Mixing
 
 Answer = dict[str, Any]
 
@@ -44,7 +44,7 @@ def _mixing(find: Callable[[], Mixing]) -> dict[str, Callable[[], Any]]:
 def _last_step_size(cells: list[Cell]) -> float:
     if cells[0].steps == UNSTATED_STEPS:
         raise Unavailable("it depends on the last step size: give steps and [step_size].")
-    least = min(float(cell.step_size(np.int32(cell.steps))) for cell in cells)  # type: ignore[arg-type]
+    least = min(float(cell.step_size(np.int32(cell.steps))) for cell in cells)
     if not least > 0:
         raise Unavailable("the last step size is 0.")
     return least

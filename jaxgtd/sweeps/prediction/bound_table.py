@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.sweeps.config.cells import Cell
+from jaxgtd.typing import Floats
 
 
 class Evaluated(NamedTuple):

@@ -9,22 +9,18 @@ from jaxgtd.algorithms import StepSize
 from jaxgtd.errors import Unavailable, sentences
 from jaxgtd.experiments.base import Timescales
 from jaxgtd.sweeps.config.cells import Cell
-from jaxgtd.theory.asymptotes import Asymptote, Steps
-from jaxgtd.theory.curves import Schedule
-from jaxgtd.theory.long_run import exact_moments, long_run_error
-from jaxgtd.theory.models import Model
-from jaxgtd.theory.stability import Caution, cautions
-from jaxgtd.theory.streams import Cancelling
+from jaxgtd.theory.chains.streams import Cancelling
+from jaxgtd.theory.predictions.asymptotes import Asymptote
+from jaxgtd.theory.predictions.long_run import exact_moments, long_run_error
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.predictions.stability import Caution, cautions
+from jaxgtd.theory.schedules import Steps
 
 # An exact curve has reached its asymptote within this factor, and this difference of slopes.
 _REACHED, _SLOPE_REACHED = 1.5, 0.15
 _MOST_DEPARTURE = 0.1
 _NOT_LINEAR = "the update is far from linear at a step of this size"
 _SCATTERED = "the projection is active at the limit: the step scatters the weights to the edge."
-
-
-def schedule_of(cell: Cell) -> Schedule:
-    return Schedule(cell.step_size.scale, cell.step_size.power, cell.step_size.offset)
 
 
 def _steps_of(sizes: Sequence[StepSize], horizons: Sequence[int]) -> Steps:
@@ -92,7 +88,9 @@ class Prediction:
         if model.contraction == 0:
             return self.refuse("the mean update does not contract in every direction that counts.")
         projects = self.experiment.traits.radius is not None or self.clearance < math.inf
-        for found in cautions(model, self.steps, schedule_of(self.cell), self.cell.steps, projects):
+        for found in cautions(
+            model, self.steps, self.cell.step_size.power_law, self.cell.steps, projects
+        ):
             if found.diverges:
                 ending = "diverges" if model.is_affine and not projects else "cannot converge"
                 found = found._replace(
@@ -113,8 +111,8 @@ class Prediction:
             return self.refuse(_SCATTERED)
         if model.departure is not None and model.noisy and not model.wanders:
             try:
-                last_step = schedule_of(self.cell).at(self.cell.steps - 1)
-                self.is_linear_yet = model.departure(last_step) <= _MOST_DEPARTURE
+                last_step = self.cell.step_size.power_law.at(self.cell.steps - 1)
+                self.is_linear_yet = model.departure(float(last_step)) <= _MOST_DEPARTURE
             except Cancelling:
                 pass  # the asymptote says so
             except Unavailable as reason:
@@ -140,7 +138,7 @@ class Prediction:
         if traits.radius is None:
             return
         for cell in self.cells:
-            sums = (schedule_of(cell).total(cell.steps, power) for power in (1, 2))
+            sums = (cell.step_size.power_law.total(cell.steps, power) for power in (1, 2))
             if model.reach(*sums) > traits.radius:
                 raise Unavailable("a run may meet the projection. Leave out the radius.")
 
@@ -186,7 +184,7 @@ class Prediction:
     def _time(self) -> float:
         """κΣα: the start fades as the exponential of minus this."""
         assert self.model is not None
-        return self.model.contraction * schedule_of(self.cell).total(self.cell.steps)
+        return self.model.contraction * self.cell.step_size.power_law.total(self.cell.steps)
 
     def asymptotic_errors(self, steps: np.ndarray) -> np.ndarray:
         terms = (self.asymptote.exponent, self.asymptote.constant), self.asymptote.lesser

@@ -8,10 +8,11 @@ import numpy as np
 from jaxgtd.errors import Unavailable
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.planning.plan import Note, Plan
-from jaxgtd.sweeps.prediction.cell_prediction import Prediction, schedule_of
-from jaxgtd.theory.curves import Schedule, exact_errors
-from jaxgtd.theory.models import Model
-from jaxgtd.theory.stability import Caution
+from jaxgtd.sweeps.prediction.cell_prediction import Prediction
+from jaxgtd.theory.predictions.curves import exact_errors
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.predictions.stability import Caution
+from jaxgtd.theory.schedules import PowerLaw
 from jaxgtd.theory.work import Budget
 
 # What `run` spends on predictions: a fixed count of operations, and some for each update.
@@ -90,16 +91,16 @@ class Predictions:
     def complete(self) -> None:
         """Find the asymptotes, and then as much of the exact curves as the work left allows."""
         self._for_each(Prediction.find_asymptote)
-        batches: dict[Hashable, list[tuple[Prediction, Schedule, list[int]]]] = {}
+        batches: dict[Hashable, list[tuple[Prediction, PowerLaw, list[int]]]] = {}
         for prediction in (each for each in self.by_place.values() if each.model is not None):
             try:
                 prediction.check_curve()
             except Unavailable as reason:
                 prediction.reasons.append(f"there is no exact curve: {reason}")
                 continue
-            wanted: dict[Schedule, list[int]] = {}
+            wanted: dict[PowerLaw, list[int]] = {}
             for cell in prediction.cells:
-                wanted.setdefault(schedule_of(cell), []).extend(self.plan.checkpoints(cell))
+                wanted.setdefault(cell.step_size.power_law, []).extend(self.plan.checkpoints(cell))
             for schedule, steps in wanted.items():
                 key = prediction.model, tuple(steps), schedule.power == 0
                 batches.setdefault(key, []).append((prediction, schedule, steps))
@@ -115,7 +116,7 @@ class Predictions:
         for prediction in self.by_place.values():
             prediction.check_length()
 
-    def _find_curves(self, batch: list[tuple[Prediction, Schedule, list[int]]]) -> None:
+    def _find_curves(self, batch: list[tuple[Prediction, PowerLaw, list[int]]]) -> None:
         first, _, steps = batch[0]
         assert first.model is not None
         try:

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxgtd.errors import Unavailable, users_code
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.prediction.bound_table import Bound, Evaluated
-from jaxgtd.theory import gtd_bounds, gtd_constants, step_sums
-from jaxgtd.theory.mixing import Mixing
-from jaxgtd.theory.step_sums import StepSums
+from jaxgtd.theory import gtd_bounds, gtd_constants
+from jaxgtd.theory.chains.mixing import Mixing
+from jaxgtd.theory.schedules import StepSums, summed
+from jaxgtd.typing import Floats
 
 
 def _sums(cell: Cell, steps: Floats) -> StepSums:
@@ -23,12 +23,12 @@ def _sums(cell: Cell, steps: Floats) -> StepSums:
 
     def own(t: np.ndarray) -> Floats:
         with jax.enable_x64(True), users_code("the schedule"):
-            return np.asarray(jax.vmap(size)(t.astype(np.int32)), float)  # type: ignore[arg-type]
+            return np.asarray(jax.vmap(size)(t.astype(np.int32)), float)
 
     def compute() -> StepSums:
         if size.schedule is None:
-            return step_sums.power_law(size.scale, size.power, size.offset, steps)
-        return step_sums.summed(own, steps)
+            return size.power_law.sums(steps)
+        return summed(own, steps)
 
     return experiment.once(("step sums", id(size), steps.tobytes()), compute)
 

@@ -5,11 +5,11 @@ import functools
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.prediction.bound_table import Bound, Evaluated
 from jaxgtd.theory import sarsa_bounds
 from jaxgtd.theory.assumptions import Assumptions
+from jaxgtd.typing import Floats
 
 
 def _certified(cell: Cell, decaying: bool, fitted: bool) -> Assumptions:

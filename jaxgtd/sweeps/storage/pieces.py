@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgtd.errors import printable
 from jaxgtd.outputs import replacing
-from jaxgtd.problems.arrays import Floats, Ints
+from jaxgtd.typing import Floats, Ints
 
 FORMAT_VERSION = 2  # 1 lacks the metrics that are measured at the end
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from jaxgtd.engines.fused.buffers import Words, by_block, in_lanes, joined, zeros
 from jaxgtd.engines.fused.cpu.interleaving import interleaved
-from jaxgtd.engines.fused.cpu.loops import BUFFERS, Layout, module
+from jaxgtd.engines.fused.cpu.loops import BUFFERS, Tiling, module
 from jaxgtd.engines.fused.graph import BOOL, SETTING, STREAM
 from jaxgtd.engines.fused.llvm import Compiled, Target, host
 from jaxgtd.engines.fused.stages import Stages
@@ -27,13 +27,13 @@ _SIGNATURE = ctypes.CFUNCTYPE(
 )
 
 
-def _layout(settings: int, streams: int, lanes: int, stages: Stages) -> Layout:
+def _layout(settings: int, streams: int, lanes: int, stages: Stages) -> Tiling:
     """Put the axis in the lanes that needs fewer vectors, or streams if they are about equal.
 
     If the state is indexed by what the settings share, they go in the lanes, even in narrower
     vectors: an entry of the table is then one load, and not one for each lane.
     """
-    by_stream, by_setting = (Layout(settings, streams, lanes, axis) for axis in (STREAM, SETTING))
+    by_stream, by_setting = (Tiling(settings, streams, lanes, axis) for axis in (STREAM, SETTING))
     vectors = [layout.setting_tiles * layout.stream_tiles for layout in (by_stream, by_setting)]
     layout = by_setting if 4 * vectors[1] < 3 * vectors[0] else by_stream
     if _is_indexed_by_stream(stages) and settings >= _FEWEST_IN_LANES:

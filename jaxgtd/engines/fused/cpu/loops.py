@@ -35,7 +35,7 @@ BUFFERS = (*SPACES, "by_stream", "by_run")
 _LONGEST_BLOCK = 1000
 
 
-class Layout(NamedTuple):
+class Tiling(NamedTuple):
     """How a block's runs are dealt to lanes."""
 
     settings: int
@@ -74,7 +74,7 @@ class Module(NamedTuple):
 
 
 class _Loops:
-    def __init__(self, stages: Stages, layout: Layout) -> None:
+    def __init__(self, stages: Stages, layout: Tiling) -> None:
         self.stages, self.layout, self.code = stages, layout, Code(layout.lanes, _LONGEST_BLOCK)
         self.plan = plan(stages.step, layout.group, layout.setting_tiles)
         self._vectors = {
@@ -186,7 +186,7 @@ def _denormals_flushed(code: Code, architecture: str) -> Iterator[None]:
     code.call("void", setter, (kind, old))
 
 
-def module(stages: Stages, layout: Layout, architecture: str) -> Module:
+def module(stages: Stages, layout: Tiling, architecture: str) -> Module:
     """Return the IR of `advance(*BUFFERS, start, stop)`, which needs start < stop."""
     loops = _Loops(stages, layout)
     code = loops.code

@@ -31,7 +31,7 @@ class Phase(NamedTuple):
     items: list[Item]
 
 
-class Plan(NamedTuple):
+class Phases(NamedTuple):
     phases: list[Phase]
     homes: dict[Node, Store]  # where each value that outlives its phase is kept
     vectors: dict[str, int]  # the size of each scratch space
@@ -75,7 +75,7 @@ def _cut(items: Sequence[Item]) -> list[list[Item]]:
     return parts
 
 
-def plan(stores: Sequence[Store], streams: int, settings: int) -> Plan:
+def plan(stores: Sequence[Store], streams: int, settings: int) -> Phases:
     """Return the phases of a step, for loops over this many tiles of streams and of settings."""
 
     def level(node: Node) -> int:
@@ -103,7 +103,7 @@ def plan(stores: Sequence[Store], streams: int, settings: int) -> Plan:
     return _with_scratch([*phases, Phase(SHARED, last)])
 
 
-def _with_scratch(phases: Sequence[Phase]) -> Plan:
+def _with_scratch(phases: Sequence[Phase]) -> Phases:
     made = {n: at for at, (_, items) in enumerate(phases) for item in items for n in made_by(item)}
     uses = (
         (at, n) for at, (_, items) in enumerate(phases) for item in items for n in _used_by(item)
@@ -118,4 +118,4 @@ def _with_scratch(phases: Sequence[Phase]) -> Plan:
         return [item, *(homes[node] for node in made_by(item) if node in homes)]
 
     filled = (Phase(depth, [*itertools.chain(*map(kept, items))]) for depth, items in phases)
-    return Plan([phase for phase in filled if phase.items], homes, vectors)
+    return Phases([phase for phase in filled if phase.items], homes, vectors)

@@ -12,8 +12,9 @@ from jaxgtd.engines.fused.gpu import launch, layout
 from jaxgtd.engines.fused.gpu.kernels import PARAMETERS, module
 from jaxgtd.engines.fused.graph import WORD
 from jaxgtd.engines.fused.stages import Stages
-from jaxgtd.engines.program import Carry, Inputs, PyTree
+from jaxgtd.engines.program import Carry, Inputs
 from jaxgtd.engines.reuse import Recent, table_copies
+from jaxgtd.typing import PyTree
 
 # One launch makes at most this many steps, and tabulates at most this many words of step sizes.
 _LAUNCH_STEPS, _SCHEDULE_WORDS = 4096, 2**22

@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxgtd.engines.fused.cpu.engine import CpuEngine
 from jaxgtd.engines.fused.stages import Stages
-from jaxgtd.engines.program import FOLD_EVERY, Carry, Engine, Inputs, PyTree
+from jaxgtd.engines.program import FOLD_EVERY, Carry, Engine, Inputs
+from jaxgtd.typing import PyTree
 
 # The second launch starts from what the first left, and crosses a fold.
 _CUTS = (0, 5, FOLD_EVERY + 8)

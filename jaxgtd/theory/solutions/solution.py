@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.saddle import Ball
-from jaxgtd.theory.quadratics import Concave
+from jaxgtd.theory.solutions.quadratics import Concave
+from jaxgtd.typing import Floats
 
 # A singular value this far below the largest counts as 0.
 RANK_TOLERANCE = 1e-12

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.linalg import norm
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.solution import RANK_TOLERANCE
+from jaxgtd.theory.solutions.solution import RANK_TOLERANCE
+from jaxgtd.typing import Floats
 
 _NEWTON_STEPS, _FLOW_STEPS, _POLICY_STEPS = 12, 50, 8
 _MIDPOINTS = 4

@@ -1,8 +1,8 @@
 """One step of the moments of a linear learner on a stream of samples (Hu and Syed, 2019).
 
 With w = (z − z*, 1), sample i maps w to Hᵢw, where Hᵢ is a polynomial in the step size: usually I −
-αGᵢ. Moments are kept for each *place*: a node of the stream or, where samples are held, the sample
-itself. Arrays are [place, step size, ...].
+αGᵢ. Moments are kept for each *node*: a node of the stream or, where samples are held, the sample
+itself. Arrays are [node, step size, ...].
 """
 
 from collections.abc import Mapping
@@ -11,9 +11,9 @@ from functools import cached_property
 
 import numpy as np
 
-from jaxgtd.problems.arrays import Floats, Ints
-from jaxgtd.theory.streams import Stream
+from jaxgtd.theory.chains.streams import SampleStream
 from jaxgtd.theory.work import CALL, PRODUCT
+from jaxgtd.typing import Floats, Ints
 
 # The longest vector of moments for which a square matrix is made.
 MOST_MOMENTS = 2_500
@@ -37,7 +37,7 @@ def _closure(basis: Floats, matrices: Floats) -> Floats:
     return basis
 
 
-def essential(matrices: Floats, inputs: Floats, measured: Floats) -> Floats:
+def minimal_realisation(matrices: Floats, inputs: Floats, measured: Floats) -> Floats:
     """Return orthonormal columns for the part of z that both moves and affects the error.
 
     θ may start anywhere, and updates add the rows of `inputs`. The rows of `measured` are the
@@ -55,7 +55,7 @@ def essential(matrices: Floats, inputs: Floats, measured: Floats) -> Floats:
 class Process:
     """A linear learner on a stream. Its error is the square of w's first `measured` entries."""
 
-    stream: Stream
+    stream: SampleStream
     terms: Floats  # [power, sample, m, m]: H's coefficients, in powers of α
     start: Floats
     measured: int
@@ -63,7 +63,7 @@ class Process:
     @classmethod
     def of(
         cls,
-        stream: Stream,
+        stream: SampleStream,
         updates: Mapping[int, tuple[Floats, Floats]],
         start: Floats,
         measured: Floats,
@@ -73,7 +73,7 @@ class Process:
         `updates` maps each power k to its matrices A and its noise ε.
         """
         matrices, noise = map(np.concatenate, zip(*updates.values(), strict=True))
-        basis = essential(matrices, np.vstack([noise, start]), measured)
+        basis = minimal_realisation(matrices, np.vstack([noise, start]), measured)
         size = basis.shape[1]
         terms = np.zeros((max(updates) + 1, stream.source.size, size + 1, size + 1))
         terms[0] = np.eye(size + 1)
@@ -92,13 +92,13 @@ class Process:
         return bool((self.terms[0] == np.eye(self.start.size)).all())
 
     @cached_property
-    def places(self) -> Ints:
-        """The place whose moments each sample acts on."""
+    def sources(self) -> Ints:
+        """The node whose moments each sample acts on."""
         return np.arange(self.stream.source.size) if self.stream.hold else self.stream.source
 
     @cached_property
     def first_moments(self) -> Floats:
-        """E[wwᵀ; place] before any update."""
+        """E[wwᵀ; node] before any update."""
         stream = self.stream
         distribution = (
             stream.initial[stream.source] * stream.chance if stream.hold else stream.initial
@@ -106,7 +106,7 @@ class Process:
         return distribution[:, None, None] * np.outer(self.start, self.start)
 
     def routed(self, moments: Floats) -> Floats:
-        """Return the next step's moments by place, given each sample's after its update."""
+        """Return the next step's moments by node, given each sample's after its update."""
         stream, rows = self.stream, moments.reshape(len(moments), -1)
         chance = stream.chance[:, None]
         arrived = stream.arrivals @ (rows if stream.hold else chance * rows)
@@ -138,18 +138,18 @@ class BySample:
         maps = process.terms[-1][:, None]
         for term in process.terms[-2::-1]:
             maps = term[:, None] + alpha * maps
-        squares = process.routed(maps @ (maps @ squares[process.places]).mT.copy())
-        return squares, process.routed(maps @ crosses[process.places]) if crosses.size else crosses
+        squares = process.routed(maps @ (maps @ squares[process.sources]).mT.copy())
+        return squares, process.routed(maps @ crosses[process.sources]) if crosses.size else crosses
 
 
-class ByPlace:
+class ByNode:
     """One dense matrix for each power of α, with the samples summed out. It suits few states."""
 
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.places, self.size, _ = process.first_moments.shape
+        self.nodes, self.size, _ = process.first_moments.shape
         self.rows, self.columns = np.triu_indices(self.size)
-        self.length = self.places * self.rows.size
+        self.length = self.nodes * self.rows.size
         self.degree = 2 * (len(process.terms) - 1)
 
     @property
@@ -159,51 +159,51 @@ class ByPlace:
         if "second" in vars(self):
             return 0.0
         pairs, samples = (self.degree // 2 + 1) ** 2, self.process.samples
-        each = 10 * CALL + self.places * self.size**4 * 4
+        each = 10 * CALL + self.nodes * self.size**4 * 4
         return (
-            pairs * self.places * (each + PRODUCT * samples * self.size**4)
-            + 20 * samples * self.places
+            pairs * self.nodes * (each + PRODUCT * samples * self.size**4)
+            + 20 * samples * self.nodes
         )
 
     def cost(self, batch: int, columns: int) -> float:
         entries = self.degree * self.length**2
-        crossing = self.degree * (self.places * self.size) ** 2 * columns
+        crossing = self.degree * (self.nodes * self.size) ** 2 * columns
         passes = 0.4 if batch == 1 else 0.6 + PRODUCT * batch
-        moving = batch * self.places * self.size * (self.size + columns) * 8
+        moving = batch * self.nodes * self.size * (self.size + columns) * 8
         return 15 * CALL * (1 + bool(columns)) + passes * (entries + crossing) + moving
 
     @cached_property
     def _routes(self) -> list[tuple[Floats, Floats]]:
-        """For each place, its samples' terms and their chances of leading to each place."""
+        """For each node, its samples' terms and their chances of leading to each node."""
         process = self.process
-        stream, own = process.stream, process.places
+        stream, own = process.stream, process.sources
         if stream.hold:
             routes = process.routed(np.eye(own.size))
         else:
             arrivals = stream.arrivals.toarray() * stream.chance
             routes = arrivals[:-1] + np.outer(stream.initial, arrivals[-1])
-        return [(process.terms[:, own == p], routes[:, own == p]) for p in range(self.places)]
+        return [(process.terms[:, own == p], routes[:, own == p]) for p in range(self.nodes)]
 
     @cached_property
     def first(self) -> Floats:
-        """[power, to, from]: the step of E[w; place]."""
+        """[power, to, from]: the step of E[w; node]."""
         blocks = [np.einsum("ti,kiab->ktab", routes, terms) for terms, routes in self._routes]
-        length = self.places * self.size
+        length = self.nodes * self.size
         return np.stack(blocks, axis=3).reshape(-1, length, length)
 
     @cached_property
     def second(self) -> Floats:
-        """[power, to, from]: the step of the upper triangles of E[wwᵀ; place]."""
+        """[power, to, from]: the step of the upper triangles of E[wwᵀ; node]."""
         size, rows, columns = self.size, self.rows, self.columns
-        found = np.zeros((self.degree + 1, self.places, rows.size, self.places, rows.size))
+        found = np.zeros((self.degree + 1, self.nodes, rows.size, self.nodes, rows.size))
         a, c, b, d = rows[:, None], columns[:, None], rows, columns
-        for place, (terms, routes) in enumerate(self._routes):
+        for node, (terms, routes) in enumerate(self._routes):
             reached = np.flatnonzero(routes.any(axis=1))
             flat = terms.reshape(len(terms), -1, size**2)
             for left, right in np.ndindex(len(terms), len(terms)):
                 pairs = (routes[reached, :, None] * flat[left]).mT @ flat[right]
                 pairs = pairs.reshape(-1, size, size, size, size)
-                found[left + right, reached, :, place] += (
+                found[left + right, reached, :, node] += (
                     pairs[:, a, b, c, d] + (b != d) * pairs[:, a, d, c, b]
                 )
         return found.reshape(-1, self.length, self.length)
@@ -219,19 +219,19 @@ class ByPlace:
         return index
 
     def packed(self, squares: Floats) -> Floats:
-        """Return [batch, length] from [place, batch, m, m]."""
+        """Return [batch, length] from [node, batch, m, m]."""
         return squares.swapaxes(0, 1)[..., self.rows, self.columns].reshape(-1, self.length)
 
     def unpacked(self, vectors: Floats) -> Floats:
-        return vectors.reshape(len(vectors), self.places, -1).take(self._mirror, 2).swapaxes(0, 1)
+        return vectors.reshape(len(vectors), self.nodes, -1).take(self._mirror, 2).swapaxes(0, 1)
 
     def step(self, squares: Floats, crosses: Floats, sizes: Floats) -> tuple[Floats, Floats]:
         powers, batch = sizes[:, None, None] ** np.arange(self.degree + 1), sizes.size
         vectors, width = self.packed(squares), self.rows.size
-        if self.process.rests:  # the term without α only moves moments between places
-            carried = self._moves @ vectors.reshape(batch, self.places, width)
+        if self.process.rests:  # the term without α only moves moments between nodes
+            carried = self._moves @ vectors.reshape(batch, self.nodes, width)
         else:
-            carried = (vectors @ self.second[0].T).reshape(batch, self.places, width)
+            carried = (vectors @ self.second[0].T).reshape(batch, self.nodes, width)
         parts = vectors @ self.second[1:].reshape(-1, self.length).T
         updates = powers[..., 1:] @ parts.reshape(batch, -1, self.length)
         squares = self.unpacked(carried + updates.reshape(carried.shape))
@@ -241,5 +241,5 @@ class ByPlace:
                 batch, length, -1
             )
             moved = powers[..., :terms] @ parts.reshape(batch, terms, -1)
-            crosses = moved.reshape(batch, self.places, self.size, -1).swapaxes(0, 1)
+            crosses = moved.reshape(batch, self.nodes, self.size, -1).swapaxes(0, 1)
         return squares, crosses

@@ -12,8 +12,8 @@ from scipy import sparse
 
 from jaxgtd import limits
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats, Ints, Mask
-from jaxgtd.theory.solution import NO_FIXED_POINT, Solution, squared_norms
+from jaxgtd.theory.solutions.solution import NO_FIXED_POINT, Solution, squared_norms
+from jaxgtd.typing import Floats, Ints, Mask
 
 
 def _dense_if_small(matrix: Any) -> Any:

@@ -5,13 +5,13 @@ from scipy import sparse
 
 from jaxgtd import limits
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats, Ints, Mask
 from jaxgtd.problems.edges import reached
 from jaxgtd.problems.finite import FiniteProblem
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.linear import resolve
-from jaxgtd.theory.solution import Solution
-from jaxgtd.theory.tabular import TabularSolution
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.resolvents import resolve
+from jaxgtd.theory.solutions.solution import Solution
+from jaxgtd.theory.solutions.tabular import TabularSolution
+from jaxgtd.typing import Floats, Ints, Mask
 
 _LONGEST_HORIZON = 1e13
 

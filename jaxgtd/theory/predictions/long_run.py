@@ -5,10 +5,11 @@ from contextlib import suppress
 import numpy as np
 
 from jaxgtd.errors import Unavailable, sentences
-from jaxgtd.theory.asymptotes import Asymptote, Steps, asymptote, noiseless
-from jaxgtd.theory.floors import StationaryMoments
-from jaxgtd.theory.models import Model
-from jaxgtd.theory.streams import Cancelling, uncancelled
+from jaxgtd.theory.chains.streams import Cancelling, require_noise
+from jaxgtd.theory.predictions.asymptotes import Asymptote, asymptote, noiseless
+from jaxgtd.theory.predictions.floors import StationaryMoments
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.schedules import Steps
 
 _FIRST_ORDER = "the constant holds to first order in the step size."
 _ELSEWHERE = "the learner's limit is not the fixed point that it is measured against."
@@ -57,7 +58,7 @@ def _constant_step(model: Model, steps: Steps, average: str, horizon: int) -> As
         spread = exact.second - np.outer(exact.mean, exact.mean)
         visible = exact.mean @ exact.mean > 1e-20 * np.trace(exact.second)
         mean = exact.mean if visible else 0 * limit_offset
-        noise = spread if average == "none" else uncancelled(exact.variance, np.trace(spread))
+        noise = spread if average == "none" else require_noise(exact.variance, np.trace(spread))
     else:
         try:
             noise = steps.scale * model.spread if average == "none" else model.variance

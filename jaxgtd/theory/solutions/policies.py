@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxgtd.problems.arrays import Floats, Mask
+from jaxgtd.typing import Floats, Mask
 
 # From weights to [S, A] probabilities, and their [S, A, d] derivatives.
 Policy = Callable[[Floats], tuple[Floats, Floats]]

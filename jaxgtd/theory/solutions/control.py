@@ -10,14 +10,14 @@ from scipy import sparse
 from scipy.linalg import lapack
 
 from jaxgtd.errors import InputError, Unavailable
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.finite import FiniteProblem
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.evaluation import state_values
-from jaxgtd.theory.linear import DENSE_STATES
-from jaxgtd.theory.policies import Policy, best_actions, exploring
-from jaxgtd.theory.roots import Local, Update, candidates, newton
-from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.resolvents import DENSE_STATES
+from jaxgtd.theory.solutions.evaluation import state_values
+from jaxgtd.theory.solutions.policies import Policy, best_actions, exploring
+from jaxgtd.theory.solutions.roots import Local, Update, candidates, newton
+from jaxgtd.theory.solutions.solution import RANK_TOLERANCE, Solution
+from jaxgtd.typing import Floats
 
 MOST_FEATURES = 512
 # A softmax that has all but dropped an action makes h vanish to rounding where it has no root.

@@ -4,13 +4,13 @@ import numpy as np
 from scipy import sparse
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.linear import resolve
-from jaxgtd.theory.models import COVARIANCE, visible
-from jaxgtd.theory.solution import Solution
-from jaxgtd.theory.streams import covariance_cost, edge_stream, long_run, uncancelled
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.resolvents import resolve
+from jaxgtd.theory.chains.streams import covariance_cost, edge_stream, long_run, require_noise
+from jaxgtd.theory.predictions.models import COVARIANCE, above_rounding
+from jaxgtd.theory.solutions.solution import Solution
 from jaxgtd.theory.work import Budget
+from jaxgtd.typing import Floats
 
 
 def td_errors(chain: Chain, solution: Solution, trace_decay: float) -> Floats | None:
@@ -21,7 +21,7 @@ def td_errors(chain: Chain, solution: Solution, trace_decay: float) -> Floats | 
     # Without a trace, an error where the features are 0 moves nothing.
     moving = (np.count_nonzero(problem.features, axis=1)[edges.state] > 0) | bool(trace_decay)
     drawn = (problem.edge_ratios * errors * moving)[chain.edge_distribution > 0]
-    return errors if visible(drawn, values, edges.reward) else None
+    return errors if above_rounding(drawn, values, edges.reward) else None
 
 
 def td_covariance(
@@ -70,5 +70,5 @@ def td_covariance(
     noise = (
         (ratios * errors)[:, None] * (weighted + past) / stream.distribution[:, None]
     )  # E[ε | sample]
-    half += stream.echoes(noise).T @ (later[source, None] * features)
-    return uncancelled(half + half.T, stream.distribution @ (noise**2).sum(axis=1))
+    half += stream.lagged_noise_sums(noise).T @ (later[source, None] * features)
+    return require_noise(half + half.T, stream.distribution @ (noise**2).sum(axis=1))

@@ -8,10 +8,10 @@ from scipy import sparse
 from scipy.sparse import csgraph, linalg
 
 from jaxgtd.errors import InputError, Unavailable
-from jaxgtd.problems.arrays import Floats, Ints
 from jaxgtd.problems.finite import FiniteProblem
-from jaxgtd.theory.linear import DENSE_STATES
-from jaxgtd.theory.stationary import stationary_weights
+from jaxgtd.theory.chains.resolvents import DENSE_STATES
+from jaxgtd.theory.chains.stationary import stationary_weights
+from jaxgtd.typing import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
+from jaxgtd.typing import Floats
 
 
 class Split(NamedTuple):

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.moments import ByPlace
+from jaxgtd.theory.predictions.moments import ByNode
 from jaxgtd.theory.work import CALL, PRODUCT, Budget
+from jaxgtd.typing import Floats
 
 
 class StationaryMoments(NamedTuple):
@@ -21,13 +21,13 @@ def _deflated(terms: Floats, size: float, mass: Floats) -> Floats:
     return np.eye(len(step)) - step + np.outer(mass / mass.sum(), mass)
 
 
-def stationary_moments(stepper: ByPlace, size: float, budget: Budget) -> StationaryMoments | None:
+def stationary_moments(stepper: ByNode, size: float, budget: Budget) -> StationaryMoments | None:
     """Return the stationary moments, or None if the step is unstable in mean square."""
     measured = stepper.process.measured
-    length, places, order = stepper.length, stepper.places, stepper.size
+    length, nodes, order = stepper.length, stepper.nodes, stepper.size
     cost = stepper.setup_cost + 200 * CALL + length**2 * (25 + PRODUCT * length / 2)
     budget.spend(cost, "the test of stability in mean square")
-    corner = np.zeros((places, 2, order, order))
+    corner = np.zeros((nodes, 2, order, order))
     corner[:, 0, -1, -1], corner[:, 1, :-1, :-1] = 1, np.eye(order - 1)
     mass, identity = stepper.packed(corner)
     with np.errstate(all="ignore"):
@@ -48,7 +48,7 @@ def stationary_moments(stepper: ByPlace, size: float, budget: Budget) -> Station
     return StationaryMoments(squares[:, :measured, :measured].sum(axis=0), mean, half + half.T)
 
 
-def stable_step(stepper: ByPlace, unstable: float, budget: Budget) -> float:
+def stable_step(stepper: ByNode, unstable: float, budget: Budget) -> float:
     """Return a step that is stable in mean square, within 10% of one that is not."""
     low, high = unstable / 4, unstable
     while low > 1e-12 * unstable and stationary_moments(stepper, low, budget) is None:

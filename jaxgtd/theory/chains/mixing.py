@@ -9,9 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.linear import DENSE_STATES
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.resolvents import DENSE_STATES
+from jaxgtd.typing import Floats
 from jaxgtd.values import number
 
 _DOUBLINGS = 40

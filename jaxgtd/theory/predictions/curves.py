@@ -4,42 +4,23 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
-from jaxgtd.problems.arrays import Floats, Ints
-from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, BySample, Process
+from jaxgtd.theory.predictions.moments import MOST_MOMENTS, ByNode, BySample, Process
+from jaxgtd.theory.schedules import PowerLaw
 from jaxgtd.theory.work import CALL, PRODUCT, Budget
+from jaxgtd.typing import Floats, Ints
 
 _MOST_ENTRIES = 20_000_000  # in one of the arrays of a batch
-
-
-class Schedule(NamedTuple):
-    """α = scale / (t + offset)^power."""
-
-    scale: float
-    power: float = 0.0
-    offset: float = 1.0
-
-    def at(self, t: float) -> float:
-        with np.errstate(all="ignore"):
-            return float(self.scale / np.float64(t + self.offset) ** self.power)
-
-    def total(self, steps: int, order: int = 1) -> float:
-        """Return an upper bound on Σ α^order over a run: its first term, and an integral."""
-        span = np.log1p((steps - 1) / self.offset)
-        with np.errstate(all="ignore"):
-            integral = self.offset * span * special.exprel((1 - order * self.power) * span)
-            return float(np.float64(self.at(0)) ** order * (1 + integral))
 
 
 class Moments(NamedTuple):
     """Of w, and of the sums s of its measured entries: one sum for each average in progress."""
 
-    squares: Floats  # E[wwᵀ; place]: [place, batch, m, m]
-    crosses: Floats  # E[wsᵀ; place]: [place, batch, m, sum, measured]
+    squares: Floats  # E[wwᵀ; node]: [node, batch, m, m]
+    crosses: Floats  # E[wsᵀ; node]: [node, batch, m, sum, measured]
     totals: Floats  # E‖s‖²: [batch, sum]
 
-    def advanced(self, stepper: BySample | ByPlace, sizes: Floats, weights: Floats) -> "Moments":
+    def advanced(self, stepper: BySample | ByNode, sizes: Floats, weights: Floats) -> "Moments":
         squares, crosses, totals = self
         if totals.size:
             measured = crosses.shape[-1]
@@ -61,10 +42,10 @@ def _starts(steps: Ints, average: str) -> Ints:
 
 
 def _stepped(
-    stepper: BySample | ByPlace, schedules: Sequence[Schedule], steps: Ints, average: str
+    stepper: BySample | ByNode, schedules: Sequence[PowerLaw], steps: Ints, average: str
 ) -> Floats:
     process, batch = stepper.process, len(schedules)
-    scale, power, offset = np.array(schedules).T
+    laws = PowerLaw(*np.array(schedules).T)
     squares = np.repeat(process.first_moments[:, None], batch, axis=1)
     blank = np.zeros((*squares.shape[:3], 1, process.measured))
     moments = Moments(squares, blank[:, :, :, :0], np.zeros((batch, 0)))
@@ -86,7 +67,7 @@ def _stepped(
                 moments = Moments(
                     moments.squares, moments.crosses[:, :, :, 1:], moments.totals[:, 1:]
                 )
-        sizes = scale / (t + offset) ** power
+        sizes = laws.at(t)
         moments = moments.advanced(stepper, sizes, sizes if average == "weighted" else ones)
         if average == "weighted":
             mass = mass + sizes
@@ -105,12 +86,12 @@ def _raised(matrix: Floats, rows: Floats, exponents: Ints) -> Floats:
     return rows
 
 
-def _powered(stepper: ByPlace, size: float, steps: Ints, average: str) -> Floats:
+def _powered(stepper: ByNode, size: float, steps: Ints, average: str) -> Floats:
     """A constant step is one linear map of all the moments, so its powers skip ahead."""
     process, cut, sums = stepper.process, stepper.length, int(average != "none")
 
     def unpacked(rows: Floats) -> Moments:
-        shape = len(rows), stepper.places, stepper.size, sums, process.measured
+        shape = len(rows), stepper.nodes, stepper.size, sums, process.measured
         end = rows.shape[1] - sums
         crosses = rows[:, cut:end].reshape(shape).swapaxes(0, 1)
         return Moments(stepper.unpacked(rows[:, :cut]), crosses, rows[:, end:])
@@ -131,12 +112,12 @@ def _powered(stepper: ByPlace, size: float, steps: Ints, average: str) -> Floats
     return np.where(steps == 0, moments.last_error(), moments.totals[:, 0] / counts**2)
 
 
-def _joint_length(stepper: ByPlace, average: str) -> int:
-    crosses = stepper.places * stepper.size * stepper.process.measured
+def _joint_length(stepper: ByNode, average: str) -> int:
+    crosses = stepper.nodes * stepper.size * stepper.process.measured
     return stepper.length + (crosses + 1) * (average != "none")
 
 
-def _powering_costs(stepper: ByPlace, batch: int, steps: Ints, average: str) -> Floats:
+def _powering_costs(stepper: ByNode, batch: int, steps: Ints, average: str) -> Floats:
     """Return the cost of the first k checkpoints, for each k."""
     length = _joint_length(stepper, average)
     bits, count = np.log2(steps + 1) * (1 + (average == "tail")), np.arange(1, steps.size + 1)
@@ -145,26 +126,26 @@ def _powering_costs(stepper: ByPlace, batch: int, steps: Ints, average: str) -> 
     return np.where((length > MOST_MOMENTS) | (count * length > _MOST_ENTRIES), np.inf, costs)
 
 
-def _stepping_costs(stepper: BySample | ByPlace, batch: int, steps: Ints, average: str) -> Floats:
+def _stepping_costs(stepper: BySample | ByNode, batch: int, steps: Ints, average: str) -> Floats:
     process, sums = stepper.process, int(average != "none")
     if average == "tail":
         starts = np.unique(_starts(steps, average))
         sums = int((np.searchsorted(starts, steps, "right") - np.arange(steps.size)).max()) + 1
     columns, size = sums * process.measured, process.start.size
-    rows = process.samples if isinstance(stepper, BySample) else stepper.places
+    rows = process.samples if isinstance(stepper, BySample) else stepper.nodes
     if batch * rows * size * (size + columns) > _MOST_ENTRIES:
         return np.full(steps.size, np.inf)
     return stepper.setup_cost + (steps + 1) * stepper.cost(batch, columns)
 
 
 def exact_errors(
-    process: Process, schedules: Sequence[Schedule], steps: Ints, average: str, budget: Budget
+    process: Process, schedules: Sequence[PowerLaw], steps: Ints, average: str, budget: Budget
 ) -> Floats:
     """Return [schedule, checkpoint] errors, by the method that gets furthest for the least work.
 
     A curve that the budget cannot finish gets a quarter of it, and ends in NaN.
     """
-    batch, steppers = len(schedules), (BySample(process), ByPlace(process))
+    batch, steppers = len(schedules), (BySample(process), ByNode(process))
     costs = [_stepping_costs(stepper, batch, steps, average) for stepper in steppers]
     if not any(schedule.power for schedule in schedules):
         costs.append(_powering_costs(steppers[1], batch, steps, average))

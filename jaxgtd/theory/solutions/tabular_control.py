@@ -6,13 +6,13 @@ import numpy as np
 from scipy import sparse
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats, Mask
 from jaxgtd.problems.finite import FiniteProblem
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.control import Root, contraction_of, is_searchable, pair_moves
-from jaxgtd.theory.evaluation import state_values
-from jaxgtd.theory.policies import best_actions
-from jaxgtd.theory.tabular import TabularSolution
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.solutions.control import Root, contraction_of, is_searchable, pair_moves
+from jaxgtd.theory.solutions.evaluation import state_values
+from jaxgtd.theory.solutions.policies import best_actions
+from jaxgtd.theory.solutions.tabular import TabularSolution
+from jaxgtd.typing import Floats, Mask
 
 _ITERATIONS = 300
 _TIE = 1e-11  # action values this close, as a share of the largest, are equal

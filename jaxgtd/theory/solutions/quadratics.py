@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.saddle import Ball, Box, Domain
+from jaxgtd.typing import Floats
 
 NEWTON_STEPS = 50
 SWEEPS = 10_000

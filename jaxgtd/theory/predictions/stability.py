@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.theory.asymptotes import Steps, safe_scale
-from jaxgtd.theory.curves import Schedule
-from jaxgtd.theory.models import Model
+from jaxgtd.theory.predictions.asymptotes import safe_scale
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.schedules import PowerLaw, Steps
 
 
 class Caution(NamedTuple):
@@ -26,17 +26,17 @@ class Caution(NamedTuple):
         return f"{self.fault}. A scale {safe_scale(self.side, self.scale)} would mend that."
 
 
-def _overshoots(model: Model, schedule: Schedule, unsafe: float) -> bool:
+def _overshoots(model: Model, schedule: PowerLaw, unsafe: float) -> bool:
     """Say whether the steps above `unsafe` stretch the mean's distance over a thousandfold."""
     if schedule.at(0) <= unsafe:
         return False
     with np.errstate(all="ignore"):
-        sizes = schedule.scale / (np.arange(200) + schedule.offset) ** schedule.power
+        sizes = schedule.at(np.arange(200))
         return not model.growth(sizes[sizes > unsafe]).prod(axis=0).max() <= 1e3
 
 
 def cautions(
-    model: Model, steps: Steps, schedule: Schedule, horizon: int, projects: bool
+    model: Model, steps: Steps, schedule: PowerLaw, horizon: int, projects: bool
 ) -> list[Caution]:
     """Return the faults of a run of `horizon` steps, on a model that contracts or diverges."""
 
@@ -57,14 +57,14 @@ def cautions(
             with suppress(Unavailable):
                 share = model.stable_step(steps.scale) / steps.scale
             return [caution("the step is unstable in mean square", share, diverges=True)]
-    (safe, unsafe), found = model.step_limits(), []
+    (safe, unsafe), first, found = model.step_limits(), float(schedule.at(0)), []
     if schedule.at(horizon - 1) > unsafe:
         # A constant step that is stable in the mean may still diverge, so none is advised.
-        share = safe / schedule.at(0) if steps.decay else math.nan
+        share = safe / first if steps.decay else math.nan
         return [caution("the step is unstable in the mean", share, diverges=True)]
     if not projects and _overshoots(model, schedule, unsafe):
         fault = "the first steps are unstable, and the error grows over a millionfold"
-        found.append(caution(f"{fault} unless the offset is raised", safe / schedule.at(0)))
+        found.append(caution(f"{fault} unless the offset is raised", safe / first))
     if steps.decay and not steps.converge:
         fault = "the steps have a bounded sum, so the error stops falling. Lower their power"
         found.append(caution(fault))

@@ -11,8 +11,9 @@ import numpy as np
 from scipy import linalg
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
+from jaxgtd.theory.schedules import Steps
 from jaxgtd.theory.work import CALL, Budget
+from jaxgtd.typing import Floats
 
 _CLOSE = 1e-9
 
@@ -33,24 +34,6 @@ class Asymptote(NamedTuple):
     @property
     def constant(self) -> float:
         return math.nan if self.covariance is None else float(np.trace(self.covariance))
-
-
-class Steps(NamedTuple):
-    """α = scale / t^power / T^horizon_power, in a run of T steps."""
-
-    scale: float
-    power: float
-    horizon_power: float = 0.0
-
-    @property
-    def decay(self) -> float:
-        """The power of T at which the last step falls."""
-        return round(self.power + self.horizon_power, 10)
-
-    @property
-    def converge(self) -> bool:
-        """Whether the steps fall to 0 while their sum grows without bound."""
-        return 0 < self.decay < 1 or (self.decay == 1 and not self.horizon_power)
 
 
 class Linearisation:

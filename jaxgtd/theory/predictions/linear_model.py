@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.floors import StationaryMoments, stable_step, stationary_moments
-from jaxgtd.theory.models import FixedPointModel, visible
-from jaxgtd.theory.moments import MOST_MOMENTS, ByPlace, Process
-from jaxgtd.theory.streams import Stream, covariance_cost
+from jaxgtd.theory.chains.streams import SampleStream, covariance_cost
+from jaxgtd.theory.predictions.floors import StationaryMoments, stable_step, stationary_moments
+from jaxgtd.theory.predictions.models import FixedPointModel, above_rounding
+from jaxgtd.theory.predictions.moments import MOST_MOMENTS, ByNode, Process
 from jaxgtd.theory.work import CALL
+from jaxgtd.typing import Floats
 
 
 class Samples(NamedTuple):
     """Sample i moves z by Σₖ αᵏ (b̂ − Âz), where `updates` maps each power k to all Â and b̂."""
 
-    stream: Stream
+    stream: SampleStream
     updates: dict[int, tuple[Floats, Floats]]
 
     def about(self, centre: Floats) -> dict[int, tuple[Floats, Floats]]:
@@ -50,7 +50,7 @@ class LinearModel(FixedPointModel):
     """
 
     has_curve, extragradient = True, False
-    places = 1  # at least this many states have moments of their own
+    nodes = 1  # at least this many states have moments of their own
 
     def __init__(
         self,
@@ -82,11 +82,11 @@ class LinearModel(FixedPointModel):
         stream, updates = recurring.stream, recurring.about(self.limit)
         matrices, noise = updates[1]
         self.budget.spend(covariance_cost(len(noise), stream.nodes, noise.shape[1]), "the bias")
-        drift = -np.einsum("iab,ib->a", matrices, stream.echoes(noise))
+        drift = -np.einsum("iab,ib->a", matrices, stream.lagged_noise_sums(noise))
         if 2 in updates:
             drift += stream.distribution @ updates[2][1]
         own = self.inverse @ self.basis.T @ (stream.distribution[:, None] * noise).T
-        return drift @ self.basis * visible(self.inverse @ (drift @ self.basis), own)
+        return drift @ self.basis * above_rounding(self.inverse @ (drift @ self.basis), own)
 
     def drift(self) -> Floats:
         return self._drift
@@ -120,11 +120,11 @@ class LinearModel(FixedPointModel):
         )
 
     @cached_property
-    def _stationary_step(self) -> ByPlace:
+    def _stationary_step(self) -> ByNode:
         """The step of the moments, once transient states are left behind."""
-        if self.places * self.measured**2 > 2 * MOST_MOMENTS:
+        if self.nodes * self.measured**2 > 2 * MOST_MOMENTS:
             raise Unavailable("there are too many moments.")
-        return ByPlace(self._process(self._samples.recurring(), self._state_limit))
+        return ByNode(self._process(self._samples.recurring(), self._state_limit))
 
     def stationary(self, size: float) -> StationaryMoments | None:
         """Return the limits under a constant step, or None if it is unstable in mean square."""

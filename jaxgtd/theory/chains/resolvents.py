@@ -5,7 +5,7 @@ from scipy import sparse
 from scipy.sparse import linalg
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
+from jaxgtd.typing import Floats
 
 # The most states for which a dense states-by-states array is made.
 DENSE_STATES = 2_000

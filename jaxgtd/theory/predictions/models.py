@@ -7,22 +7,28 @@ from functools import cached_property
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.asymptotes import Linearisation
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.control import Root
-from jaxgtd.theory.floors import StationaryMoments
-from jaxgtd.theory.moments import Process, essential
-from jaxgtd.theory.solution import RANK_TOLERANCE, Solution
-from jaxgtd.theory.streams import covariance_cost, edge_stream, long_run, pair_stream, uncancelled
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.streams import (
+    covariance_cost,
+    edge_stream,
+    long_run,
+    pair_stream,
+    require_noise,
+)
+from jaxgtd.theory.predictions.asymptotes import Linearisation
+from jaxgtd.theory.predictions.floors import StationaryMoments
+from jaxgtd.theory.predictions.moments import Process, minimal_realisation
+from jaxgtd.theory.solutions.control import Root
+from jaxgtd.theory.solutions.solution import RANK_TOLERANCE, Solution
 from jaxgtd.theory.work import PRODUCT, Budget
+from jaxgtd.typing import Floats
 
 STATED, DIFFERENTIATED = "stated theory", "derivatives of the update"
 COVARIANCE = "the noise's covariance"
 _ROUNDING = 1e-10
 
 
-def visible(errors: Floats, *sizes: Floats) -> bool:
+def above_rounding(errors: Floats, *sizes: Floats) -> bool:
     """Say whether `errors` are more than the rounding of numbers as large as `sizes`."""
     return bool(np.abs(errors).max() > _ROUNDING * max(np.abs(size).max() for size in sizes))
 
@@ -132,7 +138,7 @@ class FixedPointModel(Model):
         if len(free) == size:
             raise Unavailable("A is 0, so all weights are solutions.")
         directions = np.linalg.svd(free)[2][len(free) :] if len(free) else np.eye(size)
-        basis = essential(matrix[None], inputs, directions)
+        basis = minimal_realisation(matrix[None], inputs, directions)
         super().__init__(matrix, basis, directions, limit, noise, budget)
         self.solution, moments = solution, solution.C
         self.wanders = np.trace(free @ moments @ free.T) > RANK_TOLERANCE**0.5 * np.trace(moments)
@@ -172,7 +178,9 @@ def control_model(root: Root, bootstrap: str, budget: Budget) -> Model:
 
     taken = chain.policy[edges.next_state] > 0 if bootstrap == "sampled" else True
     moving = np.count_nonzero(problem.action_features, axis=2)[edges.state, edges.action, None] > 0
-    noisy = visible((errors * taken * moving)[chain.edge_distribution > 0], values, edges.reward)
+    noisy = above_rounding(
+        (errors * taken * moving)[chain.edge_distribution > 0], values, edges.reward
+    )
     inputs = np.zeros((0, size))
     return FixedPointModel(
         -root.jacobian, inputs, root.weights, noise if noisy else None, root.solution, budget
@@ -200,9 +208,9 @@ def saddle_model(
                 np.eye(states.size) - chain.matrix(states) + distribution, updates
             )
         half = (distribution[:, None] * updates).T @ (ahead / (1 - hold) - updates / 2)
-        return uncancelled(half + half.T, float(distribution @ (updates**2).sum(axis=1)))
+        return require_noise(half + half.T, float(distribution @ (updates**2).sum(axis=1)))
 
-    noisy, identity = visible(updates, matrix @ limit), np.eye(limit.size)
+    noisy, identity = above_rounding(updates, matrix @ limit), np.eye(limit.size)
     model = Model(matrix, identity, identity, limit, noise if noisy else None, budget)
     model.unbiased, model.no_curve = (
         independent and not hold,

@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.problems.arrays import Floats
-from jaxgtd.theory.linear import DENSE_STATES, resolve
+from jaxgtd.theory.chains.resolvents import DENSE_STATES, resolve
+from jaxgtd.typing import Floats
 
 # Removing a state joins each move into it with each move out. It is cheap up to this many pairs.
 _CHEAP_PAIRS = 16

@@ -6,14 +6,14 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
-from jaxgtd.problems.arrays import Floats, Ints
-from jaxgtd.theory.chains import Chain
-from jaxgtd.theory.linear import DENSE_STATES, resolve
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.chains.resolvents import DENSE_STATES, resolve
 from jaxgtd.theory.work import CALL, PRODUCT
+from jaxgtd.typing import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
-class Stream:
+class SampleStream:
     """Sample i is drawn at node `source[i]` with `chance[i]`, and leads to node `target[i]`.
 
     A target one past the last node is a restart from `initial`. With chance `hold` the last sample
@@ -31,17 +31,17 @@ class Stream:
     def nodes(self) -> int:
         return self.initial.size
 
-    def only(self, kept: Ints) -> "Stream":
+    def only(self, kept: Ints) -> "SampleStream":
         """Return the stream of a closed set of samples, without the nodes that they never leave."""
         used, source = np.unique(self.source[kept], return_inverse=True)
         target, initial = np.searchsorted(used, self.target[kept]), self.initial[used]
         # With transient nodes gone a run has no first node, and no episode restarts.
         initial = initial / initial.sum() if initial.any() else np.full(used.size, 1 / used.size)
-        return Stream(
+        return SampleStream(
             source, target, self.chance[kept], self.distribution[kept], initial, self.hold
         )
 
-    def merged(self, labels: np.ndarray) -> tuple["Stream", Ints]:
+    def merged(self, labels: np.ndarray) -> tuple["SampleStream", Ints]:
         """Join the samples that have the same row of `labels`. Also return one of each kind."""
         keys = np.column_stack([self.source, self.target, labels])
         _, first, kind = np.unique(keys, axis=0, return_index=True, return_inverse=True)
@@ -65,7 +65,7 @@ class Stream:
             (np.ones(size), (self.target, np.arange(size))), shape=(self.nodes + 1, size)
         )
 
-    def echoes(self, noise: Floats) -> Floats:
+    def lagged_noise_sums(self, noise: Floats) -> Floats:
         """Return Σ_{k ≥ 1} E[ε(t − k); sample t is i] for each i, given rows ε of mean 0.
 
         It takes one Poisson equation over the nodes, and no matrix over pairs of samples.
@@ -86,9 +86,9 @@ class Stream:
         fresh = self.chance[:, None] * carried[self.source]
         return (fresh + self.hold * weighted) / (1 - self.hold)
 
-    def covariance(self, noise: Floats, echoes: Floats) -> Floats:
+    def covariance(self, noise: Floats, lagged_noise_sums: Floats) -> Floats:
         """Return Γ = Σ_k E[ε(t) ε(t + k)ᵀ], over all k."""
-        half = noise.T @ (self.distribution[:, None] * noise / 2 + echoes)
+        half = noise.T @ (self.distribution[:, None] * noise / 2 + lagged_noise_sums)
         return half + half.T
 
 
@@ -99,18 +99,18 @@ class Cancelling(Exception):
         return "the noise cancels over time, so the error falls faster than usual."
 
 
-def uncancelled(covariance: Floats, variance: float) -> Floats:
+def require_noise(covariance: Floats, variance: float) -> Floats:
     """Return Γ, unless it is mere rounding beside the `variance` of one sample."""
     if np.trace(covariance) <= 1e-10 * variance:
         raise Cancelling
     return covariance
 
 
-def long_run(stream: Stream, noise: Floats) -> Floats:
+def long_run(stream: SampleStream, noise: Floats) -> Floats:
     """Return Γ, given each sample's update at the limit."""
     noise = noise - stream.distribution @ noise
-    covariance = stream.covariance(noise, stream.echoes(noise))
-    return uncancelled(covariance, stream.distribution @ (noise**2).sum(axis=1))
+    covariance = stream.covariance(noise, stream.lagged_noise_sums(noise))
+    return require_noise(covariance, stream.distribution @ (noise**2).sum(axis=1))
 
 
 def covariance_cost(samples: int, nodes: int, size: int) -> float:
@@ -118,24 +118,24 @@ def covariance_cost(samples: int, nodes: int, size: int) -> float:
     return 800 * CALL + solving + samples * (100 + 30 * size + PRODUCT * size**2)
 
 
-def edge_stream(chain: Chain, independent: bool, hold: float) -> tuple[Stream, Ints]:
+def edge_stream(chain: Chain, independent: bool, hold: float) -> tuple[SampleStream, Ints]:
     """Return the stream of a chain's edges, and which edges a run can draw."""
     problem, distribution = chain.problem, chain.edge_distribution
     edges = problem.edges
     if independent:
         kept = np.flatnonzero(distribution)
         nowhere = np.zeros(kept.size, np.int64)
-        return Stream(
+        return SampleStream(
             nowhere, nowhere, distribution[kept], distribution[kept], np.ones(1), hold
         ), kept
     kept = chain.drawable
     target = np.where(edges.terminal, problem.states, edges.next_state)
-    return Stream(edges.state, target, chain.chances, distribution, problem.initial, hold).only(
-        kept
-    ), kept
+    return SampleStream(
+        edges.state, target, chain.chances, distribution, problem.initial, hold
+    ).only(kept), kept
 
 
-def pair_stream(chain: Chain) -> tuple[Stream, Ints, Ints]:
+def pair_stream(chain: Chain) -> tuple[SampleStream, Ints, Ints]:
     """Return SARSA's stationary stream, with each sample's edge and next action.
 
     Its nodes are state-action pairs, since the action that an update looks ahead to is then taken.
@@ -146,7 +146,7 @@ def pair_stream(chain: Chain) -> tuple[Stream, Ints, Ints]:
     following = edges.next_state[edge] * actions + action
     choice = policy.ravel()[following]
     distribution = chain.edge_distribution[edge] * choice
-    stream = Stream(
+    stream = SampleStream(
         (edges.state * actions + edges.action)[edge],
         np.where(edges.terminal[edge], policy.size, following),
         edges.probability[edge] * choice,
@@ -157,10 +157,12 @@ def pair_stream(chain: Chain) -> tuple[Stream, Ints, Ints]:
     return stream.only(kept), edge[kept], action[kept]
 
 
-def control_stream(chain: Chain, independent: bool, hold: float) -> tuple[Stream, Ints]:
+def control_stream(chain: Chain, independent: bool, hold: float) -> tuple[SampleStream, Ints]:
     """Return `pair_stream` as a sampler draws it, and each sample's edge·A + next action."""
     stream, edge, action = pair_stream(chain)
     if independent:
         nowhere = np.zeros(edge.size, np.int64)
-        stream = Stream(nowhere, nowhere, stream.distribution, stream.distribution, np.ones(1))
+        stream = SampleStream(
+            nowhere, nowhere, stream.distribution, stream.distribution, np.ones(1)
+        )
     return replace(stream, hold=hold), edge * chain.problem.actions + action

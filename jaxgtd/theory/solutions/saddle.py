@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgtd.errors import InputError, Unavailable
-from jaxgtd.problems.arrays import Floats
 from jaxgtd.problems.saddle import Ball, Box, Domain, SaddleProblem
-from jaxgtd.theory.quadratics import Concave
-from jaxgtd.theory.solution import squared_norms
+from jaxgtd.theory.solutions.quadratics import Concave
+from jaxgtd.theory.solutions.solution import squared_norms
+from jaxgtd.typing import Floats
 
 _EXTRAGRADIENT_STEPS = 100_000
 

@@ -1,0 +1,1 @@
+"""Markov chains: their stationary distributions, their mixing, and sums along them."""

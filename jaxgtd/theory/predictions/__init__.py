@@ -1,0 +1,1 @@
+"""How a learner's error behaves on the way to its limit."""
