@@ -10,8 +10,9 @@ from benchmarks.report import Table
 from benchmarks.stand_in import free_gpu
 from benchmarks.timing import fastest
 from benchmarks.workloads import GRID, TABULAR
+from jaxgtd.sweeps.driver import check_sweep, plan_work
 from jaxgtd.sweeps.execution.advancing import advance
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep, plan_work
+from jaxgtd.sweeps.execution.work import RunOptions
 
 _CHECKPOINTS = 60
 

@@ -17,9 +17,10 @@ from benchmarks.timing import fastest, seconds
 from benchmarks.workloads import GRID, LARGE_GRID, TABULAR, TILES
 from jaxgtd.analysis.plots import save_figures
 from jaxgtd.analysis.summary import summarise, write_summary
+from jaxgtd.sweeps.driver import check_sweep, plan_work
 from jaxgtd.sweeps.execution.devices import cores
 from jaxgtd.sweeps.execution.estimate import estimate
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep, plan_work
+from jaxgtd.sweeps.execution.work import RunOptions
 
 _STATUS = Path("/proc/self/status")
 _TINY_SWEEP = """\

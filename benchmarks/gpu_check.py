@@ -9,9 +9,10 @@ import jaxgtd
 from benchmarks.report import Table
 from benchmarks.speed import Disagreement
 from benchmarks.workloads import WORKLOADS
+from jaxgtd.sweeps.driver import check_sweep
 from jaxgtd.sweeps.execution.devices import find_devices, on_host
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep
 from jaxgtd.sweeps.execution.trials import kernel_fault, trial_members, trial_shape
+from jaxgtd.sweeps.execution.work import RunOptions
 
 _GARNET = {"name": "garnet", "states": 12, "features": 4, "off_policy": True}
 

@@ -9,14 +9,14 @@ import jaxgtd
 from jaxgtd.engines.fused.cpu.engine import CpuBlock
 from jaxgtd.engines.fused.gpu.engine import GpuBlock
 from jaxgtd.engines.xla import XlaBlock
-from jaxgtd.sweeps import running
+from jaxgtd.sweeps.execution import stores
 from jaxgtd.sweeps.execution.measuring import Measurer
 from jaxgtd.sweeps.storage.folder import Folder
 
 _PARTS = {
     "updates (%)": [(CpuBlock, "advance"), (GpuBlock, "advance"), (XlaBlock, "advance")],
     "metrics (%)": [(Measurer, "read")],
-    "saving (%)": [(Folder, "save"), (running, "write_result")],
+    "saving (%)": [(Folder, "save"), (stores, "write_result")],
 }
 
 
@@ -38,7 +38,7 @@ def shares(sweep, threads, **options):
         for part, methods in _PARTS.items():
             for owner, name in methods:
                 # Every thread waits while the result is written.
-                weight = threads if owner is running else 1
+                weight = threads if owner is stores else 1
                 timed = _timed(getattr(owner, name), times[part], weight)
                 patches.enter_context(mock.patch.object(owner, name, timed))
         began = time.perf_counter()

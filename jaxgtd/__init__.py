@@ -9,12 +9,12 @@ from jaxgtd.version import __version__ as __version__
 if TYPE_CHECKING:
     from jaxgtd.algorithms.protocols import Recursion
     from jaxgtd.analysis import fit_rate
+    from jaxgtd.api.bounds import bounds
+    from jaxgtd.api.predict import predict
+    from jaxgtd.api.run import run
+    from jaxgtd.api.solve import solve
     from jaxgtd.metrics import Metric
-    from jaxgtd.sweeps.bounding import bounds
     from jaxgtd.sweeps.config.problem_section import load_problem
-    from jaxgtd.sweeps.predicting import predict
-    from jaxgtd.sweeps.running import run
-    from jaxgtd.sweeps.solving import solve
     from jaxgtd.sweeps.storage.result_file import open_result
     from jaxgtd.theory.solutions.solution import Solution
 
@@ -38,13 +38,13 @@ _HOMES = {
     "Metric": "metrics",
     "Recursion": "algorithms.protocols",
     "Solution": "theory.solutions.solution",
-    "bounds": "sweeps.bounding",
+    "bounds": "api.bounds",
     "fit_rate": "analysis",
     "load_problem": "sweeps.config.problem_section",
     "open_result": "sweeps.storage.result_file",
-    "predict": "sweeps.predicting",
-    "run": "sweeps.running",
-    "solve": "sweeps.solving",
+    "predict": "api.predict",
+    "run": "api.run",
+    "solve": "api.solve",
 }
 _PACKAGES = ("algorithms", "analysis", "kernels", "problems", "samplers", "testing")
 

@@ -3,11 +3,14 @@
 import difflib
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 __all__ = ["InputError", "SweepWarning"]
+
+Answer = TypeVar("Answer")
 
 
 def printable(text: object) -> str:
@@ -31,6 +34,14 @@ class SweepWarning(UserWarning):
 
 class Unavailable(InputError):
     """An exact answer, bound or prediction does not exist or is too large. The message says why."""
+
+
+def optional(answer: Callable[[], Answer]) -> Answer | None:
+    """Return an exact answer, or None where there is none."""
+    try:
+        return answer()
+    except Unavailable:
+        return None
 
 
 def sentences(texts: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Checks of single settings, as people type them. They run on the host, never under a trace."""
 
+import dataclasses
 import math
 import reprlib
 import unicodedata
@@ -116,3 +117,9 @@ def set_fields(instance: object, **fields: object) -> None:
     """Store checked values on a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():
         object.__setattr__(instance, name, value)
+
+
+def read_members(kind: type, source: object) -> dict[str, Any]:
+    """Return those of an object's optional members that a dataclass lists as its fields."""
+    found = {field.name: getattr(source, field.name, None) for field in dataclasses.fields(kind)}
+    return {name: value for name, value in found.items() if value is not None}

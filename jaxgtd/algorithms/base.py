@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Matrices, TDMoments, Theory
 from jaxgtd.errors import InputError
 from jaxgtd.kernels import SparseWeights, Transition, project_l2
 from jaxgtd.kernels.parameters import Parameters
@@ -100,10 +100,13 @@ class Incremental(Parameters):
 
 
 class TDFamily:
-    """Gives a learner that states its `linear_form` the matrices of one sample."""
+    """Gives a learner that declares its `linear_form` the matrices of one sample."""
+
+    declared_theory: ClassVar[Theory]
 
     def linear_form(self, moments: TDMoments) -> Matrices:
-        raise NotImplementedError
+        assert self.declared_theory.linear_form is not None
+        return self.declared_theory.linear_form(self, moments)
 
     def sample_matrices(self, transition: Transition) -> Matrices:
         """Return (Â, b̂) such that, with no trace, θ or (θ, h) moves by α (b̂ − Âz)."""

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -11,6 +11,7 @@ from jax import Array
 from jaxgtd import kernels
 from jaxgtd.algorithms.base import PLAIN_STEPS, Incremental, State
 from jaxgtd.algorithms.step_size import StepSize
+from jaxgtd.errors import is_ours
 from jaxgtd.kernels.td import td_increment
 from jaxgtd.kernels.transition import Scalar, Transition, Vector, dot
 from jaxgtd.values import choice, number, set_fields
@@ -29,10 +30,18 @@ _POLICY_SETTINGS = {
     "epsilon": {"least": 0, "most": 1},
     "omega": {"above": 0},
 }
+# The methods that choose an action, and are no part of the update.
+ACTING = ("act", "policy_probabilities", "_policy_settings", "_acting_weights")
+
+
+class NamedPolicy(NamedTuple):
+    name: str
+    inverse_temperature: float
+    epsilon: float  # 0 if it does not explore
 
 
 @dataclass(frozen=True, kw_only=True)
-class Control(Incremental):
+class IncrementalControl(Incremental):
     """`policy` is a name, or any function from action values to probabilities.
 
     Each of the policy's settings is a number, or a `StepSize` for one that changes with time.
@@ -68,6 +77,15 @@ class Control(Incremental):
         """The settings that this policy ignores."""
         return set(_POLICY_SETTINGS) - set(self._policy_settings())
 
+    def named_policy(self) -> NamedPolicy | None:
+        """Return the built-in policy that acts, unless a function or a subclass takes its place."""
+        acting = ["act"] if self.policy == BEHAVIOUR else ACTING
+        if callable(self.policy) or not all(is_ours(getattr(self, name)) for name in acting):
+            return None
+        used = self._policy_settings()
+        beta = self.inverse_temperature if "inverse_temperature" in used else 1.0
+        return NamedPolicy(self.policy, beta, self.epsilon if "epsilon" in used else 0.0)
+
     def _acting_weights(self, state: State) -> Array:
         return state.weights
 
@@ -97,7 +115,7 @@ class Control(Incremental):
         if callable(self.policy):
             stated = getattr(self.policy, "lipschitz", None)
             return None if stated is None else float(stated(feature_spread))
-        if type(self).policy_probabilities is not Control.policy_probabilities:
+        if type(self).policy_probabilities is not IncrementalControl.policy_probabilities:
             return None
         softmax = float(kernels.softmax_lipschitz(self.inverse_temperature, feature_spread))
         known = {

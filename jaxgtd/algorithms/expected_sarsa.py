@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from jaxgtd.algorithms.control import Control
+from jaxgtd.algorithms.control import IncrementalControl
+from jaxgtd.algorithms.protocols import Theory
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExpectedSARSA(Control):
+class ExpectedSARSA(IncrementalControl):
     """SARSA with the next action averaged out (van Seijen et al., 2009)."""
 
     bootstrap: ClassVar[str] = "expected"
-    published_as: ClassVar[str] = "expected_sarsa"
+    declared_theory = Theory("expected_sarsa")

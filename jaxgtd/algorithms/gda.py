@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from jax import Array
 
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.kernels.parameters import Parameters
 from jaxgtd.kernels.transition import Scalar
 
@@ -14,7 +15,7 @@ class GDA(Parameters):
     """Gradient descent in x and ascent in y, within a saddle problem's own domains."""
 
     solves_saddles: ClassVar[bool] = True
-    published_as: ClassVar[str] = "gda"
+    declared_theory = Theory("gda")
 
     def init(self, weights: Array) -> Array:
         return weights

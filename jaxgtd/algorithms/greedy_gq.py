@@ -7,14 +7,14 @@ from typing import ClassVar
 from jax import Array
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, State
-from jaxgtd.algorithms.control import BEHAVIOUR, Control
+from jaxgtd.algorithms.control import BEHAVIOUR, IncrementalControl
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.kernels.gradient_td import Pair, tdc_increments
 from jaxgtd.kernels.transition import Scalar, Transition
 
 
 @dataclass(frozen=True, kw_only=True)
-class GreedyGQ(TwoVectors, Control):
+class GreedyGQ(TwoVectors, IncrementalControl):
     """Q-learning with TDC's gradient correction (Maei et al., 2010)."""
 
     policy: str | Callable[[Array], Array] = BEHAVIOUR

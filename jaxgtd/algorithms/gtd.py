@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, State, TDFamily
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.kernels.gradient_td import Pair, gtd_increments
 from jaxgtd.kernels.transition import Scalar, Transition
@@ -16,9 +16,9 @@ from jaxgtd.kernels.transition import Scalar, Transition
 class GTD(TwoVectors, TDFamily):
     """Descends the norm of the expected TD update (Sutton, Szepesvári and Maei, 2008)."""
 
+    declared_theory = Theory("gtd", TwoVectors.descent_ascent_form)
     takes_sparse_features = PLAIN_STEPS
     seeks_saddle_point: ClassVar[bool] = True
-    published_as: ClassVar[str] = "gtd"
     _shrinks_auxiliary: ClassVar[bool] = True
 
     def _increments(
@@ -28,6 +28,3 @@ class GTD(TwoVectors, TDFamily):
 
     def auxiliary_matrix(self, covariance: np.ndarray) -> np.ndarray:
         return np.eye(len(covariance))
-
-    def linear_form(self, moments: TDMoments) -> Matrices:
-        return self._descent_ascent_form(moments)

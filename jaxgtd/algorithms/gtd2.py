@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, State, TDFamily
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.kernels.gradient_td import Pair, gtd2_increments
 from jaxgtd.kernels.transition import Scalar, Transition
@@ -14,14 +14,11 @@ from jaxgtd.kernels.transition import Scalar, Transition
 class GTD2(TwoVectors, TDFamily):
     """Descends the mean squared projected Bellman error (Sutton et al., 2009)."""
 
+    declared_theory = Theory("gtd2", TwoVectors.descent_ascent_form)
     takes_sparse_features = PLAIN_STEPS
     seeks_saddle_point: ClassVar[bool] = True
-    published_as: ClassVar[str] = "gtd2"
 
     def _increments(
         self, state: State, transition: Transition, alpha: Scalar, beta: Scalar
     ) -> Pair:
         return gtd2_increments(state.weights, state.auxiliary, transition, alpha, beta)
-
-    def linear_form(self, moments: TDMoments) -> Matrices:
-        return self._descent_ascent_form(moments)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, State, TDFamily
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.errors import InputError
 from jaxgtd.kernels.gradient_td import Pair, gtd2_increments
@@ -15,9 +15,9 @@ from jaxgtd.kernels.transition import Scalar, Transition
 class GTD2MP(TwoVectors, TDFamily):
     """Takes GTD2's direction at a midpoint one step on, for the same sample (Liu et al., 2015)."""
 
+    declared_theory = Theory(linear_form=TwoVectors.descent_ascent_form, extragradient=True)
     takes_sparse_features = PLAIN_STEPS
     seeks_saddle_point: ClassVar[bool] = True
-    extragradient: ClassVar[bool] = True
 
     def _increments(
         self, state: State, transition: Transition, alpha: Scalar, beta: Scalar
@@ -30,6 +30,3 @@ class GTD2MP(TwoVectors, TDFamily):
         super().__post_init__()
         if self.optimizer is not None:
             raise InputError("gtd2_mp takes no optimizer: its midpoint needs a plain step.")
-
-    def linear_form(self, moments: TDMoments) -> Matrices:
-        return self._descent_ascent_form(moments)

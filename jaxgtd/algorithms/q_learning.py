@@ -6,14 +6,15 @@ from typing import ClassVar
 
 from jax import Array
 
-from jaxgtd.algorithms.control import BEHAVIOUR, Control
+from jaxgtd.algorithms.control import BEHAVIOUR, IncrementalControl
+from jaxgtd.algorithms.protocols import Theory
 
 
 @dataclass(frozen=True, kw_only=True)
-class QLearning(Control):
+class QLearning(IncrementalControl):
     """Looks ahead to the greedy action, whichever policy acts (Watkins, 1989)."""
 
     policy: str | Callable[[Array], Array] = BEHAVIOUR
 
     bootstrap: ClassVar[str] = "greedy"
-    published_as: ClassVar[str] = "q_learning"
+    declared_theory = Theory("q_learning")

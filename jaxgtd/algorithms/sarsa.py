@@ -1,13 +1,14 @@
 """SARSA and fitted SARSA."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxgtd.algorithms.base import State
-from jaxgtd.algorithms.control import Control
+from jaxgtd.algorithms.control import IncrementalControl
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.errors import InputError
 from jaxgtd.kernels.draws import take_row
 from jaxgtd.kernels.transition import Scalar, Transition
@@ -21,7 +22,7 @@ class Acting(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SARSA(Control):
+class SARSA(IncrementalControl):
     """On-policy control; the policy is refreshed every `period` updates (Zou, Xu and Liang, 2019).
 
     A list of periods is followed in order, and its last one repeats.
@@ -29,7 +30,7 @@ class SARSA(Control):
 
     period: int | tuple[int, ...] = 1
 
-    published_as: ClassVar[str] = "sarsa"
+    declared_theory = Theory("sarsa")
 
     @property
     def takes_sparse_features(self) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jax import Array
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, Incremental, State, TDFamily
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.algorithms.traces import empty_trace, extended, vector_of
 from jaxgtd.kernels.td import td_increment
 from jaxgtd.kernels.transition import Scalar, Transition
@@ -18,6 +18,7 @@ class TD(Incremental, TDFamily):
 
     trace_decay: float = 0.0
 
+    declared_theory = Theory(linear_form=lambda _, moments: (moments.a, moments.b))
     takes_sparse_features = PLAIN_STEPS
 
     def __post_init__(self) -> None:
@@ -34,6 +35,3 @@ class TD(Incremental, TDFamily):
         self, state: State, transition: Transition, alpha: Scalar, beta: None
     ) -> tuple[Array, None]:
         return td_increment(state.weights, transition, alpha, vector_of(state.memory)), None
-
-    def linear_form(self, moments: TDMoments) -> Matrices:
-        return moments.a, moments.b

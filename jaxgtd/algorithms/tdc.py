@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from jax import Array
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, State, TDFamily
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.algorithms.traces import empty_trace, extended, vector_of
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.kernels.gradient_td import Pair, tdc_increments
@@ -19,6 +19,7 @@ class TDC(TwoVectors, TDFamily):
 
     trace_decay: float = 0.0
 
+    declared_theory = Theory(linear_form=TwoVectors.corrected_form)
     takes_sparse_features = PLAIN_STEPS
 
     def __post_init__(self) -> None:
@@ -36,6 +37,3 @@ class TDC(TwoVectors, TDFamily):
     ) -> Pair:
         vectors, trace = (state.weights, state.auxiliary), vector_of(state.memory)
         return tdc_increments(*vectors, transition, alpha, beta, trace, self.trace_decay)
-
-    def linear_form(self, moments: TDMoments) -> Matrices:
-        return self._corrected_form(moments)

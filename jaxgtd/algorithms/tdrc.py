@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from jaxgtd.algorithms.base import PLAIN_STEPS, State, TDFamily
-from jaxgtd.algorithms.protocols import Matrices, TDMoments
+from jaxgtd.algorithms.protocols import Theory
 from jaxgtd.algorithms.two_vectors import TwoVectors
 from jaxgtd.kernels.gradient_td import Pair, tdrc_increments
 from jaxgtd.kernels.transition import Scalar, Transition
@@ -19,6 +19,7 @@ class TDRC(TwoVectors, TDFamily):
 
     regularisation: float = 1.0
 
+    declared_theory = Theory(linear_form=TwoVectors.corrected_form)
     takes_sparse_features = PLAIN_STEPS
     _shrinks_auxiliary: ClassVar[bool] = True
 
@@ -34,6 +35,3 @@ class TDRC(TwoVectors, TDFamily):
 
     def auxiliary_matrix(self, covariance: np.ndarray) -> np.ndarray:
         return covariance + self.regularisation * np.eye(len(covariance))
-
-    def linear_form(self, moments: TDMoments) -> Matrices:
-        return self._corrected_form(moments)

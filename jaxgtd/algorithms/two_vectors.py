@@ -60,11 +60,11 @@ class TwoVectors(Incremental):
         matrix = np.vstack([np.hstack(rows), ratio * np.hstack(second)])
         return matrix, np.concatenate([offset, ratio * moments.b])
 
-    def _descent_ascent_form(self, moments: TDMoments) -> Matrices:
+    def descent_ascent_form(self, moments: TDMoments) -> Matrices:
         """θ follows Âᵀh."""
         return self._with_second_rows(moments, [0 * moments.a, -moments.a.T], 0 * moments.b)
 
-    def _corrected_form(self, moments: TDMoments) -> Matrices:
+    def corrected_form(self, moments: TDMoments) -> Matrices:
         """θ follows b̂ − Âθ − ργ φ' φᵀh."""
         rows = [moments.a, moments.weighted_c - moments.a.T]
         return self._with_second_rows(moments, rows, moments.b)

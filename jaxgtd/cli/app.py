@@ -80,7 +80,7 @@ def run(
         raise InputError("--out is missing: name a folder for the result.")
     _set_up_jax(device)
     from jaxgtd.cli import running
-    from jaxgtd.sweeps.execution.preparing import RunOptions
+    from jaxgtd.sweeps.execution.work import RunOptions
 
     share = None if shard is None else running.read_shard(shard, fresh)
     if dry_run:

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxgtd import algorithms, metrics, problems
 from jaxgtd.algorithms.control import BEHAVIOUR, POLICIES
-from jaxgtd.experiments.base import AVERAGES
+from jaxgtd.experiments.parts import AVERAGES
 from jaxgtd.samplers.source import Sampling
 from jaxgtd.sweeps.config.construct import parameters
 

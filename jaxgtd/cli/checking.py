@@ -11,8 +11,8 @@ from jaxgtd import engines
 from jaxgtd.cli.printing import console
 from jaxgtd.errors import SweepWarning
 from jaxgtd.outputs import writing
-from jaxgtd.studies.report import outputs_in, write_report
-from jaxgtd.studies.study import PAPERS, Study
+from jaxgtd.papers.studies.report import outputs_in, write_report
+from jaxgtd.papers.studies.study import PAPERS, Study
 from jaxgtd.sweeps.execution.devices import find_devices, on_host
 from jaxgtd.values import choice, count
 
@@ -32,7 +32,7 @@ def check_papers(
         outputs = outputs_in(out, papers)
         for name in papers:
             study = Study(name, outputs, full, root_seed, engine, device)
-            for check in importlib.import_module(f"jaxgtd.studies.{name}").CHECKS:
+            for check in importlib.import_module(f"jaxgtd.papers.studies.{name}").CHECKS:
                 findings += check(study)
         write_report(findings, outputs, full, root_seed)
     table = Table("id", "claim", "verdict", box=None)

@@ -7,9 +7,9 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
+from jaxgtd.api.predict import predictions
 from jaxgtd.cli.printing import console, print_json
 from jaxgtd.errors import printable
-from jaxgtd.sweeps.predicting import predictions
 
 
 def _rows(sweep: Path) -> list[dict[str, Any]]:
@@ -23,7 +23,7 @@ def _rows(sweep: Path) -> list[dict[str, Any]]:
             "steps": found.plan.steps,
             "squared_error": each.errors,
             "floor": each.asymptote.floor,
-            "source": each.model and each.model.source,
+            "source": each.model and each.model.update.source,
         }
         for _, each in sorted(found.by_place.items())
     ]

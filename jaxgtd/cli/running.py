@@ -12,9 +12,10 @@ from jaxgtd.analysis.summary import summarise, summary_table, write_summary
 from jaxgtd.cli.printing import console
 from jaxgtd.errors import InputError
 from jaxgtd.metrics.errors import NEAREST
+from jaxgtd.papers.theorems import bounds
+from jaxgtd.sweeps.driver import check_sweep, execute, plan_work
 from jaxgtd.sweeps.execution.estimate import estimate
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep, plan_work
-from jaxgtd.sweeps.running import execute
+from jaxgtd.sweeps.execution.work import RunOptions
 
 SUMMARY = "summary.csv"
 
@@ -38,7 +39,7 @@ def _duration(seconds: float) -> str:
 
 
 def print_cost(sweep: Path, options: RunOptions) -> None:
-    checked = check_sweep(sweep, options)
+    checked = check_sweep(sweep, options, bounds.for_result)
     work = plan_work(checked)
     cost = estimate(checked, work)
     print(work.headline(f"{checked.threads} threads"), file=sys.stderr)
@@ -66,7 +67,7 @@ def _print_shares(result: xr.Dataset) -> None:
 def run_and_report(sweep: Path, options: RunOptions) -> None:
     from jaxgtd.analysis.plots.figures import possible_files, save_figures
 
-    folder, checked = options.folder, check_sweep(sweep, options)
+    folder, checked = options.folder, check_sweep(sweep, options, bounds.for_result)
     assert folder is not None
     metrics = checked.groups[0].recording.metrics
     curves = [name for name, metric in metrics.items() if set(metric.dims) <= {"episode"}]

@@ -1,174 +1,56 @@
-"""What every kind of experiment knows: its step, its exact solution, its metrics and its theory.
+"""The two sides of a kind of experiment: how it is simulated, and what is known of it exactly.
 
-An experiment is a cell without its step sizes, its length and its root seed. Each method that gives
-an exact answer raises `Unavailable`, with the reason, where there is none.
+An experiment is a cell without its step sizes, its length and its root seed.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jaxgtd.algorithms import StepSize
-from jaxgtd.algorithms.protocols import Traits
+from jaxgtd.algorithms.traits import Traits
 from jaxgtd.engines import jax_state
-from jaxgtd.errors import InputError, Unavailable, is_ours
+from jaxgtd.errors import InputError, Unavailable, is_ours, optional
+from jaxgtd.experiments.linearising.samples import ActingSamples, FixedSamples
+from jaxgtd.experiments.parts import Algorithm, Shared, Task
 from jaxgtd.experiments.program import Step
+from jaxgtd.metrics.base import Reference
 from jaxgtd.samplers.source import Sampling
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.theory.chains.mixing import Mixing
-from jaxgtd.theory.predictions.models import Model
-from jaxgtd.theory.schedules import Steps
+from jaxgtd.theory.predictions.updates import Update
+from jaxgtd.theory.schedules import Timescales
 from jaxgtd.theory.solutions.control import Root
-from jaxgtd.theory.solutions.solution import FixedPoint
+from jaxgtd.theory.solutions.saddle import SaddleSolution
+from jaxgtd.theory.solutions.solution import FixedPoint, Game, Solution
 from jaxgtd.theory.work import Budget
 from jaxgtd.typing import Floats
 
-AVERAGES = ("none", "weighted", "uniform", "tail")
 DISTANCES = ("squared_error", "max_error")  # the errors that need nothing but θ*
 
-
-class Shared:
-    """The answers that a sweep's experiments have in common, each computed once."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Any] = {}
-        self.flags = jax_state.flags()  # as they were where the sweep was asked for
-
-    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
-        if key not in self._known:
-            try:
-                self._known[key] = compute()
-            except Unavailable as reason:
-                self._known[key] = reason
-        if isinstance(self._known[key], Unavailable):
-            raise Unavailable(str(self._known[key]))
-        return self._known[key]
-
-
-def optional(answer: Callable[[], Any], otherwise: Any = None) -> Any:
-    """Return an exact answer, or `otherwise` where there is none."""
-    try:
-        return answer()
-    except Unavailable:
-        return otherwise
-
-
-@dataclass(frozen=True, eq=False)
-class Algorithm:
-    """A learner or a recursion, with the settings that every one has."""
-
-    learner: Any
-    section: str  # "algorithm" or "recursion"
-    traits: Traits
-    average: str = "none"
-    initial_weights: Floats | None = None
-    given: frozenset[str] = frozenset()  # the settings that the sweep states
-
-    @property
-    def name(self) -> str:
-        return type(self.learner).__name__
-
-    @property
-    def schedules(self) -> dict[str, StepSize]:
-        """The fields that hold a step size of their own."""
-        own = {f.name: getattr(self.learner, f.name) for f in dataclasses.fields(self.learner)}
-        return {name: value for name, value in own.items() if isinstance(value, StepSize)}
-
-    @property
-    def changing_fields(self) -> list[str]:
-        """The fields that follow a schedule, but for the second step size, which theory knows."""
-        return [name for name in self.schedules if name != "second_step_size"]
-
-    def for_horizon(self, steps: int) -> "Algorithm":
-        """Return the algorithm with the horizon's factor moved into its own schedules."""
-        tuned = {k: v.for_horizon(steps) for k, v in self.schedules.items() if v.horizon_power}
-        if not tuned:
-            return self
-        second = tuned.get("second_step_size", self.traits.second_step_size)
-        traits = dataclasses.replace(self.traits, second_step_size=second)
-        return dataclasses.replace(
-            self, learner=dataclasses.replace(self.learner, **tuned), traits=traits
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class Task:
-    """A problem, with the θ* that the user gives for it, if any."""
-
-    problem: Any  # None for a recursion that needs none
-    fixed_point: Floats | None = None
-    section: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class FixedPoints:
-    """Where the runs may end up. Only control has more than one solution."""
-
-    solutions: Sequence[Any]
-    chain: Chain  # of the first solution
-    roots: Sequence[Root] = ()  # in control, every root that was found, those of `solutions` first
-    crowded: bool = False  # whether more are likely
-
-
-class Timescales(NamedTuple):
-    """How a cell's steps fall, and those of a second weight vector with a schedule of its own."""
-
-    first: Steps
-    second: Steps | None = None
-
-    @property
-    def key(self) -> Hashable:
-        """All of it that a linearisation depends on."""
-        if self.second is None:
-            return None
-        same = self.first[1:] == self.second[1:]
-        return self.second.scale / self.first.scale if same else self
+Entries = dict[str, Callable[[], object]]  # how to compute each entry of `jaxgtd.solve`
 
 
 @dataclass(frozen=True, eq=False)
 class Experiment:
-    """A kind of experiment overrides `accepts`, `features` and `step`, and what else it knows."""
+    """How runs are simulated. A kind overrides `accepts`, `features` and `step`."""
 
     task: Task
     sampling: Sampling
     algorithm: Algorithm
     dtype: str
     shared: Shared
-    dense: bool = False  # keep features dense, as folders of format 1 did
 
     # The errors that are measured by default, and what is measured where none of them is known.
     default_metrics: ClassVar[tuple[tuple[str, ...], ...]] = (("squared_error",), ("weights",))
-    samples_are_states: ClassVar[bool] = False  # and not edges
 
     @classmethod
     def accepts(cls, task: Task, algorithm: Algorithm) -> bool:
         raise NotImplementedError
-
-    @property
-    def problem(self) -> Any:
-        return self.task.problem
-
-    @property
-    def learner(self) -> Any:
-        return self.algorithm.learner
-
-    @property
-    def traits(self) -> Traits:
-        return self.algorithm.traits
-
-    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
-        return self.shared.once(key, compute)
-
-    def precision(self) -> Any:
-        """Return the context in which to trace the step, on any thread."""
-        return jax_state.with_flags(self.shared.flags, self.dtype == "float64")
-
-    # The simulation.
 
     @property
     def features(self) -> int:
@@ -176,13 +58,25 @@ class Experiment:
         raise NotImplementedError
 
     @property
+    def step(self) -> Step:
+        raise NotImplementedError
+
+    @cached_property
+    def exact(self) -> "Exact":
+        return Exact(self)
+
+    @property
+    def traits(self) -> Traits:
+        return self.algorithm.traits
+
+    def precision(self) -> AbstractContextManager[None]:
+        """Return the context in which to trace the step, on any thread."""
+        return jax_state.with_flags(self.shared.flags, self.dtype == "float64")
+
+    @property
     def weight_labels(self) -> dict[str, list[int]]:
         """The state or the action that each weight belongs to, where it has one."""
         return {}
-
-    @property
-    def step(self) -> Step:
-        raise NotImplementedError
 
     @property
     def has_sparse_features(self) -> bool:
@@ -192,7 +86,7 @@ class Experiment:
     @property
     def cuts_traces(self) -> bool:
         """Whether an episode can end with a discount that would carry a trace into the next."""
-        return False
+        return self.traits.keeps_trace and bool(self.task.traits.time_limit)
 
     @property
     def reads_step_size(self) -> bool:
@@ -203,16 +97,23 @@ class Experiment:
         """The algorithm's, or else the problem's own if they fit, or else zeros."""
         if self.algorithm.initial_weights is not None:
             return self.algorithm.initial_weights
-        own = getattr(self.problem, "initial_weights", None)
+        own = self.task.traits.initial_weights
         fits = own is not None and len(own) == self.features
         return np.asarray(own, float) if fits else np.broadcast_to(0.0, self.features)
+
+    @property
+    def given_fixed_point(self) -> FixedPoint | None:
+        """The θ* that the user states, from which distances are then measured."""
+        if (given := self.task.fixed_point) is None:
+            return None
+        return self.shared.once((FixedPoint, self.task), lambda: FixedPoint(given, given))
 
     def check(self) -> None:
         """Refuse parts that do not fit together."""
         self.check_length("[algorithm] initial_weights", self.algorithm.initial_weights)
         self.check_length("[problem] fixed_point", self.task.fixed_point)
 
-    def check_length(self, name: str, vector: Any) -> None:
+    def check_length(self, name: str, vector: Floats | None) -> None:
         if vector is not None and len(vector) != self.features:
             raise InputError(
                 f"{name} has {len(vector)} entries, but there are {self.features} features."
@@ -221,7 +122,34 @@ class Experiment:
     def check_rewards(self, by_episode: bool) -> None:
         raise Unavailable("there are no rewards here.")
 
-    # Exact answers.
+    def own_metric(self, name: str) -> Callable[[Array], Array]:
+        """Return the learner's method of this name, as a function of the weights."""
+        if is_ours(method := getattr(self.algorithm.learner, name, None)) or not callable(method):
+            raise Unavailable(f"{self.algorithm.name} has no method {name}.")
+        return method
+
+    def notes(self) -> list[str]:
+        """Return what the user should know before the run."""
+        return [*self.task.traits.notes, *self.exact.notes()]
+
+
+class FixedPoints(NamedTuple):
+    """Where the runs may end up. Only control has more than one solution."""
+
+    solutions: Sequence[Solution | SaddleSolution]
+    roots: Sequence[Root] = ()  # in control, every root that was found, those of `solutions` first
+    crowded: bool = False  # whether more are likely
+
+
+class Exact:
+    """An experiment's exact answers. Each raises `Unavailable`, with the reason, if it has none."""
+
+    samples_are_states = False  # and not edges
+    no_curve = ""  # why no learner has an exact curve here
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.task, self.shared = experiment, experiment.task, experiment.shared
+        self.algorithm, self.traits = experiment.algorithm, experiment.traits
 
     def chain(self) -> Chain:
         """Return the chain that the samples follow in the long run."""
@@ -230,39 +158,31 @@ class Experiment:
     def fixed_points(self) -> FixedPoints:
         raise Unavailable(f"{self.algorithm.name} has no exact solution.")
 
-    @cached_property
-    def given_fixed_point(self) -> FixedPoint | None:
-        """The θ* that the user states, from which distances are then measured."""
-        if (given := self.task.fixed_point) is None:
-            return None
-        return self.once(("given", self.task), lambda: FixedPoint(given, given))
-
-    def references(self, error: str) -> Sequence[Any]:
-        if error in DISTANCES and self.given_fixed_point is not None:
-            return [self.given_fixed_point]
+    def references(self, error: str) -> Sequence[Reference]:
+        """Return the solutions that the runs may tend to, if they give this error."""
+        if error in DISTANCES and (given := self.experiment.given_fixed_point) is not None:
+            return [given]
         return self.fixed_points().solutions
 
-    def game(self, error: str, solution: Any) -> Any:
+    def game(self, error: str, solution: Reference) -> Game | SaddleSolution:
+        """Return what two weight vectors are measured against, with a method named `error`."""
         raise Unavailable(f"{self.algorithm.name} has no second weight vector.")
 
-    def own_metric(self, name: str) -> Callable[[Array], Array]:
-        if is_ours(method := getattr(self.learner, name, None)) or not callable(method):
-            raise Unavailable(f"{self.algorithm.name} has no method {name}.")
-        return method
+    def metric_solution(self) -> Reference | None:
+        """Return the `solution` that a user's metric is given."""
+        found = optional(self.fixed_points)
+        return self.experiment.given_fixed_point if found is None else found.solutions[0]
 
-    def metric_solution(self) -> Any:
-        return optional(lambda: self.fixed_points().solutions[0], self.given_fixed_point)
-
-    def mixing(self, sampling: Sampling | None = None) -> Mixing:
+    def mixing(self, sampling: Sampling) -> Mixing:
         """Return the mixing of the fresh samples, before any replay; in control, at the limit."""
-        sampling, chain = sampling or self.sampling, self.chain()
-        if sampling.kind not in ("markov", "iid"):
+        chain = self.chain()
+        if not sampling.is_known:
             raise Unavailable(f"the mixing of {sampling.kind} samples is not known.")
-        settings = sampling.independent, sampling.hold, self.samples_are_states
-        return self.once(("mixing", chain, settings), lambda: Mixing(chain, *settings))
+        settings = chain, sampling.independent, sampling.hold, self.samples_are_states
+        return self.shared.once((Mixing, settings), lambda: Mixing(*settings))
 
     def notes(self) -> list[str]:
-        """Return what the user should know before the run."""
+        """Return what the user should know about these answers."""
         return []
 
     def relative_update(self) -> float:
@@ -271,30 +191,28 @@ class Experiment:
 
     @property
     def solved_as(self) -> Hashable:
-        """Equal for experiments on one problem whose `answers` are the same."""
-        return optional(self.fixed_points)
+        """Equal for experiments on one problem whose `entries` are the same."""
+        found = optional(self.fixed_points)
+        return found and found.solutions[0]
 
-    def answers(self, last_step_size: Callable[[], float]) -> dict[str, Callable[[], Any]]:
-        """Return how to compute each entry of `jaxgtd.solve`."""
+    def entries(self) -> Entries:
         return {
             "stationary": lambda: self.chain().stationary,
             "fixed_point": lambda: self.fixed_points().solutions[0].fixed_point,
         }
 
-    # Predictions and bounds.
+    # What `linearising.route` makes a model from.
 
-    def linearisation(self, timescales: Timescales, budget: Budget, differentiate: bool) -> Model:
-        """Return the update near its limit: as stated, or else by autodiff if that is allowed."""
+    def check_predictable(self, timescales: Timescales) -> None:
         raise Unavailable(f"nothing is predicted of {self.algorithm.name}.")
+
+    def stated_update(self, timescales: Timescales, budget: Budget) -> Update | None:
+        """Return the update near its limit by the learner's own theory, if that covers it."""
+        return None
+
+    def samples(self) -> FixedSamples | ActingSamples:
+        raise NotImplementedError
 
     def clearance(self, limit: Floats) -> float:
         """Return how far the limit lies from where a projection would act."""
         return np.inf
-
-    def gap_constants(self) -> Any:
-        """Return the constants of Wang et al. (2017), if their assumptions hold."""
-        raise Unavailable(f"it is for gtd, gtd2 and gda, not {self.algorithm.name}.")
-
-    def sarsa_assumptions(self) -> Any:
-        """Return the assumptions of Zou, Xu and Liang (2019), at the first fixed point."""
-        raise Unavailable(f"it is about SARSA, not {self.algorithm.name}.")

@@ -1,7 +1,7 @@
 """A user's own stochastic recursion: a state, a random step and an estimate."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -12,21 +12,22 @@ import numpy as np
 from jax import Array
 
 from jaxgtd import limits
-from jaxgtd.algorithms.protocols import Traits
-from jaxgtd.errors import InputError, Unavailable, users_code
-from jaxgtd.experiments.base import DISTANCES, Algorithm, Experiment, FixedPoints, Task, Timescales
-from jaxgtd.experiments.evaluation import Evaluation
+from jaxgtd.algorithms.traits import Traits
+from jaxgtd.errors import InputError, Unavailable, optional, users_code
+from jaxgtd.experiments.base import DISTANCES, Entries, Exact, Experiment, FixedPoints
+from jaxgtd.experiments.linear_values import Evaluation
+from jaxgtd.experiments.parts import Algorithm, Task
 from jaxgtd.experiments.program import Context, Step, Stream
 from jaxgtd.experiments.randomness import depending_on, shared_noise
-from jaxgtd.kernels.parameters import is_key, merge, split, with_fields
+from jaxgtd.kernels.parameters import is_key, members, merge, split, with_fields
+from jaxgtd.metrics.base import Reference
 from jaxgtd.problems import arrays
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.samplers import make_sampler
-from jaxgtd.samplers.source import Sampling
+from jaxgtd.samplers.source import Sampling, behaviour_chain
 from jaxgtd.theory.chains.chain import Chain
-from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.schedules import Timescales
 from jaxgtd.theory.solutions.solution import FixedPoint
-from jaxgtd.theory.work import Budget
 from jaxgtd.values import count
 
 SAME_NOISE = "so every seed has the same noise, and rates and intervals would be wrong."
@@ -134,7 +135,11 @@ class UsersRecursion(Experiment):
 
     @cached_property
     def _untyped_step(self) -> RecursionStep:
-        source = None if self.problem is None else self.sampling.source(self.problem, self.dtype)
+        source = (
+            None
+            if self.task.problem is None
+            else self.sampling.source(self.task.problem, self.dtype)
+        )
         return RecursionStep(source, dataclasses.replace(self.sampling, hold=0.0), dtype=self.dtype)
 
     @cached_property
@@ -144,11 +149,11 @@ class UsersRecursion(Experiment):
     def _trace(self) -> _Traced:
         step = dataclasses.replace(self._untyped_step, sampling=self.sampling)
         name = self.algorithm.name
-        numbers, structure = split(self.learner)
+        numbers, structure = split(self.algorithm.learner)
         tables = None
         if step.source is not None:
             tables = step.source.tables(
-                [self.problem], [self.chain()] if step.source.independent else []
+                [self.task.problem], [self.exact.chain()] if step.source.independent else []
             )
 
         def context(words: Array, tables: Any, numbers: Any) -> Context:
@@ -161,7 +166,7 @@ class UsersRecursion(Experiment):
 
         def advance(words: Array, state: Any, step_size: Array, *given: Any) -> Any:
             run = context(np.zeros(2, np.uint32), *given)  # type: ignore[arg-type]
-            first = {k: getattr(run.learner, k)(jnp.int32(0)) for k in self.algorithm.schedules}
+            first = {k: members(run.learner)[k](jnp.int32(0)) for k in self.algorithm.schedules}
             return step.update(run.with_fields(first), state, None, words, step_size)[0]
 
         words = jax.ShapeDtypeStruct((2,), np.uint32)
@@ -185,10 +190,9 @@ class UsersRecursion(Experiment):
 
     @cached_property
     def _traced(self) -> _Traced:
-        numbers, structure = split(self.learner)
-        return self.once(
-            ("traced", self._untyped_step, structure, tuple(map(np.shape, numbers))), self._trace
-        )
+        numbers, structure = split(self.algorithm.learner)
+        key = self._untyped_step, structure, tuple(map(np.shape, numbers))
+        return self.shared.once(key, self._trace)
 
     @property
     def features(self) -> int:
@@ -200,14 +204,16 @@ class UsersRecursion(Experiment):
 
     def check(self) -> None:
         name = self.algorithm.name
-        has_field = "sampler" in {field.name for field in dataclasses.fields(self.learner)}
-        if self.problem is not None and not has_field:
+        has_field = "sampler" in {
+            field.name for field in dataclasses.fields(self.algorithm.learner)
+        }
+        if self.task.problem is not None and not has_field:
             raise InputError(
                 f"there is a [problem], but {name} has no field named sampler to receive it."
             )
-        if self.problem is None and has_field and self.learner.sampler is None:
+        if self.task.problem is None and has_field and self.algorithm.learner.sampler is None:
             raise InputError(f"{name} has a field named sampler, so it needs a [problem].")
-        if self.problem is None and self.sampling != Sampling():
+        if self.task.problem is None and self.sampling != Sampling():
             raise InputError("[sampler] has no effect without a [problem].")
         if not self.features:
             raise InputError(f"{name}.estimate must return an array, or a pytree of arrays.")
@@ -223,18 +229,16 @@ class UsersRecursion(Experiment):
     @cached_property
     def _on_host(self) -> Any:
         """The recursion with its problem, for the methods that are called outside a run."""
-        if self.problem is None:
-            return self.learner
+        if self.task.problem is None:
+            return self.algorithm.learner
         with jax.enable_x64(True):
-            sampler = make_sampler(self.problem, **vars(self.sampling))
-        return with_fields(self.learner, sampler=sampler)
+            sampler = make_sampler(self.task.problem, **vars(self.sampling))
+        return with_fields(self.algorithm.learner, sampler=sampler)
 
     def own_metric(self, name: str) -> Callable[[Array], Array]:
         super().own_metric(name)
-        method, (leaves, form) = (
-            getattr(self._on_host, name),
-            jax.tree.flatten(self._traced.estimate),
-        )
+        method = getattr(self._on_host, name)
+        leaves, form = jax.tree.flatten(self._traced.estimate)
 
         def of_weights(weights: Array) -> Array:
             parts = jnp.split(weights, np.cumsum([leaf.size for leaf in leaves[:-1]], dtype=int))
@@ -245,7 +249,7 @@ class UsersRecursion(Experiment):
 
     @cached_property
     def given_fixed_point(self) -> FixedPoint | None:
-        name, recursion = f"{self.algorithm.name}.fixed_point", self.learner
+        name, recursion = f"{self.algorithm.name}.fixed_point", self.algorithm.learner
         if self.task.fixed_point is not None or getattr(recursion, "fixed_point", None) is None:
             return super().given_fixed_point
         with jax.enable_x64(True), users_code(name):
@@ -277,35 +281,8 @@ class UsersRecursion(Experiment):
         return FixedPoint(tree.unflatten(leaves), np.concatenate([leaf.ravel() for leaf in leaves]))
 
     @cached_property
-    def _td(self) -> Evaluation:
-        """TD on the same problem. Its fixed point serves a recursion that states none."""
-        if self.problem is None or isinstance(self.problem, SaddleProblem):
-            raise Unavailable(f"{self.algorithm.name} has no fixed_point method.")
-        algorithm = Algorithm(self.learner, "algorithm", Traits())
-        return Evaluation(self.task, self.sampling, algorithm, self.dtype, self.shared)
-
-    def chain(self) -> Chain:
-        if isinstance(self.problem, SaddleProblem):
-            return Chain(self.problem.chain, self.problem.chain.behaviour)
-        return self._td.chain() if self.problem is not None else super().chain()
-
-    def fixed_points(self) -> FixedPoints:
-        return self._td.fixed_points()
-
-    def references(self, error: str) -> Sequence[Any]:
-        if self.given_fixed_point is not None:
-            if error not in DISTANCES:
-                raise Unavailable(f"a fixed_point gives only {' and '.join(DISTANCES)}.")
-            return [self.given_fixed_point]
-        if self._td.features != self.features:
-            raise Unavailable(
-                f"the estimate has {self.features} numbers and TD has {self._td.features} weights, "
-                f"so {self.algorithm.name} needs a fixed_point method or a metric of its own."
-            )
-        return self._td.references(error)
-
-    def metric_solution(self) -> Any:
-        return self.given_fixed_point or super().metric_solution()
+    def exact(self) -> "ExactRecursion":
+        return ExactRecursion(self)
 
     def check_rewards(self, by_episode: bool) -> None:
         raise Unavailable(
@@ -313,21 +290,57 @@ class UsersRecursion(Experiment):
         )
 
     def notes(self) -> list[str]:
-        notes = list(getattr(self.problem, "notes", ()))
-        if self.problem is not None and not isinstance(self.problem, SaddleProblem):
-            notes = notes if self.given_fixed_point else self._td.notes()
+        notes = super().notes()
         if fault := self._traced.shared_noise:
             notes.append(f"{self.algorithm.name}.step {fault}, {SAME_NOISE}")
         return notes
 
+
+class ExactRecursion(Exact):
+    """A recursion's own fixed point or, if it states none, TD's on the same problem."""
+
+    @cached_property
+    def _td(self) -> Evaluation:
+        if self.task.problem is None or isinstance(self.task.problem, SaddleProblem):
+            raise Unavailable(f"{self.algorithm.name} has no fixed_point method.")
+        own, algorithm = self.experiment, Algorithm(self.algorithm.learner, "algorithm", Traits())
+        return Evaluation(self.task, own.sampling, algorithm, own.dtype, self.shared)
+
+    def chain(self) -> Chain:
+        if isinstance(self.task.problem, SaddleProblem):
+            return behaviour_chain(self.task.problem)
+        return super().chain() if self.task.problem is None else self._td.exact.chain()
+
+    def fixed_points(self) -> FixedPoints:
+        return self._td.exact.fixed_points()
+
+    def references(self, error: str) -> Sequence[Reference]:
+        if (given := self.experiment.given_fixed_point) is not None:
+            if error not in DISTANCES:
+                raise Unavailable(f"a fixed_point gives only {' and '.join(DISTANCES)}.")
+            return [given]
+        if self._td.features != (size := self.experiment.features):
+            raise Unavailable(
+                f"the estimate has {size} numbers and TD has {self._td.features} weights, "
+                f"so {self.algorithm.name} needs a fixed_point method or a metric of its own."
+            )
+        return self._td.exact.references(error)
+
+    def metric_solution(self) -> Reference | None:
+        return self.experiment.given_fixed_point or super().metric_solution()
+
+    def notes(self) -> list[str]:
+        td = None if self.experiment.given_fixed_point else optional(lambda: self._td)
+        return [] if td is None else td.exact.notes()
+
     @property
-    def solved_as(self) -> Any:
+    def solved_as(self) -> Hashable:
         return self.algorithm
 
-    def answers(self, last_step_size: Any) -> dict[str, Any]:
-        if (given := self.given_fixed_point) is not None:
+    def entries(self) -> Entries:
+        if (given := self.experiment.given_fixed_point) is not None:
             return {"fixed_point": lambda: given.vector}
-        return super().answers(last_step_size)
+        return super().entries()
 
-    def linearisation(self, timescales: Timescales, budget: Budget, differentiate: bool) -> Model:
+    def check_predictable(self, timescales: Timescales) -> None:
         raise Unavailable("a recursion's noise is not a finite sum, so nothing is predicted of it.")

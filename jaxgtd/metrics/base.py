@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxgtd.theory.solutions.saddle import SaddleSolution
+from jaxgtd.theory.solutions.solution import FixedPoint, Game, Solution
 from jaxgtd.typing import PyTree
+
+Reference = Solution | FixedPoint | SaddleSolution  # what an error is measured from
 
 
 class Snapshot(NamedTuple):
@@ -40,25 +44,25 @@ class WithoutAnswer:
         return Partial(self.compute)
 
 
-class Subject(Protocol):
+class Answers(Protocol):
+    """What a metric may ask of an experiment's `Exact`, which describes each of these."""
+
+    def references(self, error: str) -> Sequence[Reference]: ...
+
+    def game(self, error: str, solution: Reference) -> Game | SaddleSolution: ...
+
+    def metric_solution(self) -> Reference | None: ...
+
+
+class Subject(Hashable, Protocol):
     """What a metric may ask of an experiment. Each raises `Unavailable` where it has no answer."""
 
-    def references(self, error: str) -> Sequence[Any]:
-        """Return the solutions that the runs may tend to, if they give this error."""
-
-    def game(self, error: str, solution: Any) -> Any:
-        """Return what two weight vectors are measured against, with a method named `error`."""
+    @property
+    def exact(self) -> Answers: ...
 
     def check_rewards(self, by_episode: bool) -> None: ...
 
-    def metric_solution(self) -> Any:
-        """Return the `solution` that a user's metric is given, or None."""
-
-    def own_metric(self, name: str) -> Callable[[Array], Array]:
-        """Return the learner's or recursion's method of this name, as a function of the weights."""
-
-    def once(self, key: Hashable, compute: Callable[[], Any]) -> Any:
-        """Return a value that the sweep computes only once."""
+    def own_metric(self, name: str) -> Callable[[Array], Array]: ...
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,11 @@ from jax import Array
 from jax.tree_util import Partial
 from scipy import sparse
 
+from jaxgtd.metrics.base import Reference
 from jaxgtd.theory.solutions.saddle import SaddleSolution
 from jaxgtd.theory.solutions.solution import FixedPoint, Solution
 from jaxgtd.theory.solutions.tabular import TabularSolution
 from jaxgtd.typing import Floats
-
-Reference = Solution | FixedPoint | SaddleSolution
 
 # The rows of a sparse matrix are padded to one length, which is at most this many times their mean.
 _MOST_PADDING = 4

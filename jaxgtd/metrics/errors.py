@@ -63,8 +63,8 @@ class Error:
 
     @classmethod
     def of(cls, name: str, subject: Subject) -> "Error":
-        solutions = tuple(subject.references(name))
-        games = [subject.game(name, each) for each in solutions if name in _GAME_ERRORS]
+        solutions = tuple(subject.exact.references(name))
+        games = [subject.exact.game(name, each) for each in solutions if name in _GAME_ERRORS]
         return cls(name, solutions, tuple(games))
 
     def function(self, example: Snapshot) -> Partial:
@@ -113,6 +113,6 @@ METRICS = (
 NEAREST = BuiltInMetric(
     "nearest_fixed_point",
     "which fixed point a run is nearest to",
-    lambda subject: Nearest(tuple(subject.references("nearest_fixed_point"))),
+    lambda subject: Nearest(tuple(subject.exact.references("nearest_fixed_point"))),
     higher_is_better=None,
 )

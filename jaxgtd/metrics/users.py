@@ -1,8 +1,9 @@
 """A user's metrics: functions of the state, and methods of a learner or a recursion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar
 
 import jax
@@ -56,12 +57,10 @@ class Metric:
             set_fields(self, higher_is_better=flag("higher_is_better", self.higher_is_better))
 
     def measure(self, subject: Subject) -> "UsersMeasure":
-        solution = subject.metric_solution()
-
-        def compute(state: PyTree, weights: Array) -> Array:
-            return self.compute(state, solution)
-
-        return subject.once((self.name, id(solution)), lambda: UsersMeasure(self, compute))
+        solution = subject.exact.metric_solution()
+        return UsersMeasure(
+            self, lambda state, weights: self.compute(state, solution), (self.name, solution)
+        )
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class OwnMetric:
             with suppress(Unavailable):
                 return self.built_in.measure(subject)
         method = subject.own_metric(self.name)
-        return UsersMeasure(self, lambda state, weights: method(weights))
+        return UsersMeasure(self, lambda state, weights: method(weights), (self.name, subject))
 
 
 AnyMetric = BuiltInMetric | Metric | OwnMetric
@@ -108,10 +107,17 @@ def _of_run(function: Partial, run: Snapshot) -> Array:
     return value
 
 
+@dataclass(frozen=True)
 class UsersMeasure:
-    def __init__(self, metric: AnyMetric, compute: Callable[[PyTree, Array], Array]) -> None:
-        self._metric = metric
-        self._compute = jax.jit(lambda *given: as_array(metric.name, compute(*given)))
+    """Two measures of one metric are equal if what they depend on is the same."""
+
+    _metric: AnyMetric = field(compare=False)
+    _plain: Callable[[PyTree, Array], Array] = field(compare=False)
+    _depends_on: Hashable
+
+    @cached_property
+    def _compute(self) -> jax.stages.Wrapped:
+        return jax.jit(lambda *given: as_array(self._metric.name, self._plain(*given)))
 
     def traced(self, example: Snapshot) -> jax.stages.Traced:
         """Return the metric traced on one run's state and weights, which checks it."""

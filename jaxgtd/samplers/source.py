@@ -49,6 +49,16 @@ class Sampling:
         return self.kind == "iid"
 
     @property
+    def is_known(self) -> bool:
+        """Whether theory knows this kind of sampler."""
+        return KINDS[self.kind] is None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the samples are independent, and none is held."""
+        return self.independent and not self.hold
+
+    @property
     def breaks_trajectory(self) -> str | None:
         """The setting that makes one sample not follow from the last, if there is one."""
         if self.kind != "markov":

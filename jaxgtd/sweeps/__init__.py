@@ -1,6 +1,6 @@
-"""From a description to a result. `run`, `solve`, `predict` and `bounds` each have a module here.
+"""From a description to a result. `driver` reads top to bottom.
 
-Data flows one way, through `config`, `planning`, `prediction`, `storage` and `execution`.
+Data flows one way, through `config`, `planning`, `exact`, `storage` and `execution`.
 """
 
 __all__: list[str] = []

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgtd.api.run import run
 from jaxgtd.errors import SweepWarning
 from jaxgtd.experiments.base import Experiment
 from jaxgtd.experiments.randomness import OWN_NOISE, draws_own_noise
@@ -18,8 +19,8 @@ from jaxgtd.experiments.recursion import SAME_NOISE
 from jaxgtd.kernels.parameters import merge, split, with_fields
 from jaxgtd.samplers import make_sampler
 from jaxgtd.sweeps.config.problem_section import load_problem
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep
-from jaxgtd.sweeps.running import run
+from jaxgtd.sweeps.driver import check_sweep
+from jaxgtd.sweeps.execution.work import RunOptions
 
 _STEPS, _RUNS, _FEATURES = 12, 3, 4
 _STEP_SIZES = (0.02, 0.05, 0.1)
@@ -118,9 +119,9 @@ def check_learner(learner: Any, engines: Sequence[str]) -> None:
 def _check_purity(experiment: Experiment) -> None:
     schedules = experiment.algorithm.schedules
     fields: dict[str, Any] = {name: rule(jnp.int32(0)) for name, rule in schedules.items()}
-    if experiment.problem is not None:
-        fields["sampler"] = make_sampler(experiment.problem)
-    recursion = with_fields(experiment.learner, **fields)
+    if experiment.task.problem is not None:
+        fields["sampler"] = make_sampler(experiment.task.problem)
+    recursion = with_fields(experiment.algorithm.learner, **fields)
 
     def estimate(step: Any) -> np.ndarray:
         first, *keys = jax.random.split(jax.random.key(0), 4)

@@ -1,6 +1,6 @@
 """Step sizes in NumPy: their values, their sums, and the power at which they fall."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -102,3 +102,22 @@ class Steps(NamedTuple):
     def converge(self) -> bool:
         """Whether the steps fall to 0 while their sum grows without bound."""
         return 0 < self.decay < 1 or (self.decay == 1 and not self.horizon_power)
+
+
+class Timescales(NamedTuple):
+    """How a cell's steps fall, and those of a second weight vector with a schedule of its own."""
+
+    first: Steps
+    second: Steps | None = None
+
+    @property
+    def are_apart(self) -> bool:
+        """Whether the two fall at different powers."""
+        return self.second is not None and self.first[1:] != self.second[1:]
+
+    @property
+    def key(self) -> Hashable:
+        """All of it that a linearisation depends on."""
+        if self.second is None:
+            return None
+        return self if self.are_apart else self.second.scale / self.first.scale

@@ -12,9 +12,10 @@ from jaxgtd import engines
 from jaxgtd.engines.compiling import compile_for
 from jaxgtd.engines.program import Carry
 from jaxgtd.engines.reuse import Recent
+from jaxgtd.sweeps.driver import check_sweep
 from jaxgtd.sweeps.execution import measuring
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep
 from jaxgtd.sweeps.execution.trials import trial_members, trial_shape
+from jaxgtd.sweeps.execution.work import RunOptions
 from jaxgtd.sweeps.planning import groups
 
 H100 = """

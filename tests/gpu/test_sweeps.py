@@ -17,8 +17,9 @@ from jaxgtd.engines import compiling
 from jaxgtd.engines.fused.gpu.engine import GpuBlock
 from jaxgtd.engines.shapes import block_shape
 from jaxgtd.engines.xla import XlaBlock
+from jaxgtd.sweeps.driver import check_sweep, plan_work
 from jaxgtd.sweeps.execution import advancing, devices, estimate
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep, plan_work
+from jaxgtd.sweeps.execution.work import RunOptions
 from tests.helpers.gpu import HostKernel, stand_in
 from tests.helpers.sweeps import command, same_numbers, sweep
 from tests.sweeps.test_resuming import LEARNER

@@ -9,7 +9,8 @@ import pytest
 from jaxgtd.cli import main
 from jaxgtd.sweeps.config.description import describe
 from jaxgtd.sweeps.config.tables import merged, nested
-from jaxgtd.sweeps.execution.preparing import RunOptions, check_sweep
+from jaxgtd.sweeps.driver import check_sweep
+from jaxgtd.sweeps.execution.work import RunOptions
 from jaxgtd.sweeps.planning.plan import make_plan
 
 MDP = {

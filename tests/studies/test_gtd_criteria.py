@@ -7,7 +7,7 @@ import pytest
 import xarray as xr
 
 import jaxgtd
-from jaxgtd.studies.criteria import (
+from jaxgtd.papers.studies.criteria import (
     all_of,
     has_exponent,
     increasing,
@@ -15,11 +15,11 @@ from jaxgtd.studies.criteria import (
     stays_bounded,
     within,
 )
-from jaxgtd.studies.gtd.convergence import keeps_falling
-from jaxgtd.studies.gtd.mixing import floor_grows
-from jaxgtd.studies.gtd.rates import is_of_order
-from jaxgtd.studies.gtd.runs import spread_stays_bounded
-from jaxgtd.studies.study import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Study
+from jaxgtd.papers.studies.gtd.convergence import keeps_falling
+from jaxgtd.papers.studies.gtd.mixing import floor_grows
+from jaxgtd.papers.studies.gtd.rates import is_of_order
+from jaxgtd.papers.studies.gtd.runs import spread_stays_bounded
+from jaxgtd.papers.studies.study import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Study
 
 STEPS = np.logspace(1, 5, 17).round().astype(int)
 T = xr.DataArray(STEPS * 1.0, {"step": STEPS})

@@ -11,14 +11,14 @@ import xarray as xr
 import jaxgtd
 from jaxgtd import kernels
 from jaxgtd.analysis import log_cubed_over_t
-from jaxgtd.studies import criteria
-from jaxgtd.studies.sarsa import judging
-from jaxgtd.studies.sarsa.chattering import shrinks, wander
-from jaxgtd.studies.sarsa.constant_steps import falls_geometrically
-from jaxgtd.studies.sarsa.fitted import alike
-from jaxgtd.studies.sarsa.quality import Valuer
-from jaxgtd.studies.sarsa.stability import Branch, exponents_within
-from jaxgtd.studies.study import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Study
+from jaxgtd.papers.studies import criteria
+from jaxgtd.papers.studies.sarsa import judging
+from jaxgtd.papers.studies.sarsa.chattering import shrinks, wander
+from jaxgtd.papers.studies.sarsa.constant_steps import falls_geometrically
+from jaxgtd.papers.studies.sarsa.fitted import alike
+from jaxgtd.papers.studies.sarsa.quality import Valuer
+from jaxgtd.papers.studies.sarsa.stability import Branch, exponents_within
+from jaxgtd.papers.studies.study import INCONCLUSIVE, NOT_SUPPORTED, SUPPORTED, Study
 from jaxgtd.sweeps.config.description import describe
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.sweeps.planning.plan import make_plan
@@ -162,7 +162,7 @@ def test_the_optimal_value_is_the_best_of_all_policies():
 
 def test_the_full_study_is_valid_and_large_enough(tmp_path):
     study = Study("sarsa", tmp_path, full=True)
-    files = resources.files("jaxgtd.studies.sarsa").iterdir()
+    files = resources.files("jaxgtd.papers.studies.sarsa").iterdir()
     names = [file.name.removesuffix(".toml") for file in files if file.name.endswith(".toml")]
     sweeps = {name: tomllib.loads(study.sweep_text(name)) for name in names}
     for name in ("rate", "unprojected", "horizon", "fitted", "small_steps"):

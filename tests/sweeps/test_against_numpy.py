@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 import jaxgtd
 from jaxgtd.experiments.program import Context
 from jaxgtd.kernels.draws import random_words
-from jaxgtd.sweeps.planning.groups import Members
+from jaxgtd.sweeps.planning.grids import Members
 from tests.helpers.sweeps import MDP, checked, sweep
 
 ENGINES = ["xla", "fused"]
@@ -18,7 +18,7 @@ SEED, STEPS, RADIUS = 5, 600, 0.75
 
 def stream_of(description):
     group, one = checked(description).groups[0], np.zeros(1, int)
-    inputs = group.inputs(Members(one, one, one + SEED))
+    inputs = group.grid.inputs(Members(one, one, one + SEED))
     return group.program, inputs.tables, jax.tree.map(lambda leaf: leaf[0], inputs.streams)
 
 

@@ -236,4 +236,4 @@ def test_a_large_array_field_is_shared_by_the_runs_and_can_be_swept(engine):
     wanted = [plain(Rows(jnp.asarray(data))) for data in sets]
     assert_allclose(last_weights(given, engine=engine), wanted, rtol=1e-4, atol=1e-5)
     [group] = checked(given).groups
-    assert sum(leaf.size for leaf in jax.tree.leaves(group.settings)) < 20
+    assert sum(leaf.size for leaf in jax.tree.leaves(group.grid.settings)) < 20

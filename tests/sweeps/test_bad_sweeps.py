@@ -163,7 +163,7 @@ def test_no_value_in_any_place_gives_a_traceback(path, value, swept):
     with contextlib.suppress(jaxgtd.InputError):
         plan = make_plan(describe(description))
         groups = find_groups(plan, choose_recording(plan))
-        assert sum(len(g.cells) * len(g.cells[0]) for g in groups) == len(plan.cells)
+        assert sum(len(g.grid.cells) * len(g.grid.cells[0]) for g in groups) == len(plan.cells)
 
 
 @st.composite

@@ -13,15 +13,15 @@ import pytest
 
 import jaxgtd
 from jaxgtd.algorithms import BUILT_IN, GTD2, SARSA, TD
+from jaxgtd.api import predict as predicting
 from jaxgtd.cli.predicting import print_prediction
 from jaxgtd.kernels import Transition
 from jaxgtd.problems import Circle
 from jaxgtd.problems.saddle import saddle_problem
-from jaxgtd.sweeps import predicting
 from jaxgtd.sweeps.config.description import describe
-from jaxgtd.sweeps.execution.preparing import plan_work
+from jaxgtd.sweeps.driver import plan_work
+from jaxgtd.sweeps.exact.predictions import for_result
 from jaxgtd.sweeps.planning.plan import make_plan, worded
-from jaxgtd.sweeps.prediction.predictions import for_result
 from tests.helpers.sweeps import checked
 
 LINEAR = {
@@ -101,7 +101,7 @@ def test_sample_matrices_describe_the_update(name):
     transition = Transition(random.normal(size=3), 0.7, 0.9, random.normal(size=3), 1.3)
     matrix, offset = learner.sample_matrices(transition)
     z = at = random.normal(size=offset.size)
-    for _ in range(1 + getattr(learner, "extragradient", False)):
+    for _ in range(1 + isinstance(learner, BUILT_IN["gtd2_mp"])):
         at = z + 0.1 * (offset - matrix @ at)
     with jax.enable_x64(True):
         state = learner.init(z[:3])._replace(auxiliary=z[3:] if z.size > 3 else None)

@@ -200,7 +200,7 @@ class Cooling:
 
 def test_a_policy_that_reads_a_count_has_no_known_limit_unless_any_policy_has_the_same():
     with pytest.raises(jaxgtd.InputError, match="more of the learner's state"):
-        experiment_of(sweep(Cooling, "ring", 0.1)).references("squared_error")
+        experiment_of(sweep(Cooling, "ring", 0.1)).exact.references("squared_error")
     table = {"transitions": [[[1.0], [1.0]]], "rewards": [[0, 1]], "discount": 0.5}
     decaying = QLearning(policy="epsilon_greedy", epsilon=jaxgtd.algorithms.StepSize(power=0.5))
     for learner in (Cooling("greedy"), decaying):

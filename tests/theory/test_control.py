@@ -5,7 +5,7 @@ import jaxgtd
 from jaxgtd.algorithms import SARSA
 from jaxgtd.analysis.cells import metrics_of
 from jaxgtd.errors import SweepWarning
-from jaxgtd.experiments import control_theory
+from jaxgtd.experiments import policies as learners_policies
 from jaxgtd.problems import finite_problem
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.theory.solutions.control import ControlTheory
@@ -23,7 +23,7 @@ SMALL = {
 
 def policy_of(learner, problem):
     given = {"steps": 1, "problem": problem, "algorithm": learner, "step_size": 1}
-    return control_theory.policy_of(experiment_of(given))
+    return learners_policies.policy_of(experiment_of(given), problem)
 
 
 def theory_of(problem, greedy=False, **settings):

@@ -10,9 +10,9 @@ from scipy.special import digamma, polygamma
 
 import jaxgtd
 from jaxgtd import InputError, SweepWarning
+from jaxgtd.papers.theorems.wang_constants import Constants
+from jaxgtd.papers.theorems.wang_formulas import best_gap_bound, gap_bound
 from jaxgtd.problems import Ball, Box, saddle_problem
-from jaxgtd.theory.gtd_bounds import best_gap_bound, gap_bound
-from jaxgtd.theory.gtd_constants import Constants
 from jaxgtd.theory.schedules import PowerLaw, summed
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgtd.SweepWarning")

@@ -10,8 +10,8 @@ from jaxgtd.theory.chains.streams import SampleStream
 from jaxgtd.theory.predictions import curves
 from jaxgtd.theory.predictions.curves import exact_errors
 from jaxgtd.theory.predictions.floors import stable_step, stationary_moments
-from jaxgtd.theory.predictions.linear_model import Samples
 from jaxgtd.theory.predictions.moments import ByNode, BySample, Process
+from jaxgtd.theory.predictions.updates import SampleMatrices
 from jaxgtd.theory.schedules import PowerLaw
 from jaxgtd.theory.work import Budget
 
@@ -41,7 +41,7 @@ def parts():
 
 def process(hold, extragradient=False):
     matrices, noise, start = parts()
-    samples = Samples(stream(hold), {1: (matrices, noise)})
+    samples = SampleMatrices(stream(hold), {1: (matrices, noise)})
     samples = samples.with_midpoint() if extragradient else samples
     return Process.of(samples.stream, samples.updates, start, np.eye(2))
 

@@ -8,11 +8,12 @@ import pytest
 import jaxgtd
 from jaxgtd import bounds
 from jaxgtd.errors import InputError, SweepWarning, Unavailable
+from jaxgtd.papers.theorems import zou_formulas as sarsa_bounds
+from jaxgtd.papers.theorems.ergodicity import Ergodicity, uniform_ergodicity
+from jaxgtd.papers.theorems.zou_constants import assumptions_of
 from jaxgtd.problems import finite_problem
 from jaxgtd.sweeps.config.problem_section import load_problem
-from jaxgtd.theory import sarsa_bounds
 from jaxgtd.theory.chains.chain import Chain
-from jaxgtd.theory.ergodicity import Ergodicity, uniform_ergodicity
 from tests.helpers.sweeps import experiment_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxgtd.errors.SweepWarning")
@@ -33,7 +34,7 @@ def solved(changes=()):
 
 @pytest.fixture(scope="module")
 def ring():
-    return experiment_of(sweep()).sarsa_assumptions()
+    return assumptions_of(experiment_of(sweep()))
 
 
 @pytest.mark.parametrize(

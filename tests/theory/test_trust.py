@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxgtd
-from jaxgtd.sweeps.execution.preparing import plan_work
+from jaxgtd.sweeps.driver import plan_work
 from jaxgtd.theory.solutions.solution import Solution
 from tests.helpers.sweeps import checked, warned
 

@@ -11,9 +11,10 @@ import optax
 
 from jaxgtd import algorithms
 from jaxgtd.algorithms import Learner, StepSize
-from jaxgtd.algorithms.protocols import Recursion, Traits
+from jaxgtd.algorithms.protocols import Recursion
+from jaxgtd.algorithms.traits import Traits
 from jaxgtd.errors import InputError, located, suggestion, users_code
-from jaxgtd.experiments.base import AVERAGES, Algorithm
+from jaxgtd.experiments.parts import AVERAGES, Algorithm
 from jaxgtd.kernels.parameters import unhashable_field
 from jaxgtd.problems import arrays
 from jaxgtd.sweeps.config.construct import construct, find, is_import_path, loaded, parameters

@@ -13,7 +13,7 @@ import numpy as np
 from jaxgtd import algorithms, limits, problems
 from jaxgtd.algorithms.control import BEHAVIOUR, POLICIES
 from jaxgtd.errors import InputError, located
-from jaxgtd.experiments.base import AVERAGES
+from jaxgtd.experiments.parts import AVERAGES
 from jaxgtd.sweeps.config.tables import is_section, nested
 from jaxgtd.values import canonical, count, number, settings, shown
 

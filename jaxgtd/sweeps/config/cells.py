@@ -4,14 +4,15 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
 from jaxgtd import experiments, limits
 from jaxgtd.algorithms import StepSize
 from jaxgtd.errors import InputError, located
-from jaxgtd.experiments.base import Algorithm, Experiment, Shared, Task
+from jaxgtd.experiments.base import Experiment
+from jaxgtd.experiments.parts import Algorithm, Shared, Task
 from jaxgtd.problems import arrays
 from jaxgtd.samplers.source import Sampling
 from jaxgtd.sweeps.config.algorithm_section import build_algorithm, build_recursion, build_step_size
@@ -68,14 +69,15 @@ class _Builder:
         rest = section | changes
         given = loaded(rest.pop("fixed_point", None), self.folder)
         problem = build_problem(rest, self.folder)
-        entries = getattr(problem, "entries", 0)
+        task = Task(
+            problem, None if given is None else arrays.vector("fixed_point", given), section
+        )
+        entries = task.traits.entries
         self.entries += entries
         # The first problem of a size stands for the others, so too many are refused at once.
         total = max(self.entries, entries * copies)
         count("the number of entries in all problems", total, least=0, most=limits.ARRAY_ENTRIES)
-        return Task(
-            problem, None if given is None else arrays.vector("fixed_point", given), section
-        )
+        return task
 
     def _tasks(self, section: Table, case: Case) -> tuple[Task, ...]:
         copies = _alike_problems(case)
@@ -98,15 +100,19 @@ class _Builder:
         )
         section = table.get(name, {})
         algorithm = self._once(name, section, lambda: build(section, self.folder))
-        return self._once(name, section, lambda: algorithm.for_horizon(steps), steps)
+        return self._once(name, section, lambda: self._fitted(algorithm, steps), steps)
+
+    def _fitted(self, algorithm: Algorithm, steps: int) -> Algorithm:
+        if self.dense:
+            traits = replace(algorithm.traits, takes_sparse_features=False)
+            algorithm = replace(algorithm, traits=traits)
+        return algorithm.for_horizon(steps)
 
     def _instances(
         self, tasks: tuple[Task, ...], sampling: Sampling, algorithm: Algorithm, dtype: str
     ) -> tuple[Experiment, ...]:
         kind = next(kind for kind in experiments.KINDS if kind.accepts(tasks[0], algorithm))
-        found = tuple(
-            kind(task, sampling, algorithm, dtype, self.shared, self.dense) for task in tasks
-        )
+        found = tuple(kind(task, sampling, algorithm, dtype, self.shared) for task in tasks)
         for experiment in found:
             experiment.check()
             if experiment.step != found[0].step:

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from jaxgtd import metrics
-from jaxgtd.errors import InputError, users_code
-from jaxgtd.experiments.base import Experiment, optional
+from jaxgtd.errors import InputError, optional, users_code
+from jaxgtd.experiments.base import Experiment
 from jaxgtd.metrics.base import BuiltInMetric
 from jaxgtd.metrics.users import AnyMetric, Metric, OwnMetric, as_array
 from jaxgtd.sweeps.config.axes import RESERVED

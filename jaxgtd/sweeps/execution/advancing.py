@@ -29,7 +29,7 @@ def load_block(group: Group, job: Job, piece: Piece | None, device: Any) -> tupl
     if piece is None:
         inputs, carry = group.start(members, device)
     else:
-        inputs = group.inputs(members)
+        inputs = group.grid.inputs(members)
         # NumPy's files hold a type such as bfloat16 as plain bytes.
         shapes, structure = jax.tree.flatten(group.one_run)
         pairs = zip(piece.carry, shapes, strict=True)

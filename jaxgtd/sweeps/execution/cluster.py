@@ -16,6 +16,7 @@ from jaxgtd.sweeps.execution.advancing import segment
 from jaxgtd.sweeps.execution.devices import DevicePool, find_devices, on_host, share_gpu_memory
 from jaxgtd.sweeps.execution.stores import ResultStore
 from jaxgtd.sweeps.execution.trials import kernel_fault
+from jaxgtd.sweeps.execution.work import CheckedSweep
 from jaxgtd.sweeps.planning.blocks import Job, SeedRange
 from jaxgtd.sweeps.planning.groups import Group, find_groups
 from jaxgtd.sweeps.planning.plan import Plan, make_plan
@@ -118,81 +119,81 @@ def connected(scheduler: Any) -> Iterator[Any]:
         yield client
 
 
-def remote_sweep(client: Any, plan: Plan, groups: list[Group], device: str) -> RemoteSweep:
-    """Return what the workers are sent. With no worker yet, wait for the first."""
-    import cloudpickle
-    from distributed.comm import get_address_host
+class Cluster:
+    """Dask's workers, once each has shown that it can rebuild the sweep. It waits for the first."""
 
-    given = plan.description
-    try:
-        description = cloudpickle.dumps((given.given, given.origin, given.folder))
-    except Exception as error:  # as above
-        raise InputError(
-            f"the sweep holds an object that cannot be sent to a worker: {error}"
-        ) from None
-    client.wait_for_workers(1)
-    ranks, seen = {}, Counter[str]()
-    for address in sorted(client.nthreads()):
-        ranks[address] = seen[get_address_host(address)]
-        seen[get_address_host(address)] += 1
-    known = identity(plan, groups[0].recording), _digests(plan, groups), environment()
-    return RemoteSweep(
-        uuid.uuid4().hex, description, *known, groups[0].experiment.dense, device, ranks
-    )
+    description = "on a Dask cluster"
 
+    def __init__(self, client: Any, checked: CheckedSweep) -> None:
+        import cloudpickle
+        from distributed.comm import get_address_host
 
-def check_workers(client: Any, sweep: RemoteSweep) -> None:
-    """Refuse a sweep that some worker cannot rebuild."""
-    for address, refusal in client.run(_refusal, sweep, on_error="return").items():
-        if refusal is not None:
+        plan, groups, given = checked.plan, checked.groups, checked.plan.description
+        try:
+            description = cloudpickle.dumps((given.given, given.origin, given.folder))
+        except Exception as error:  # as above
             raise InputError(
-                f"the worker at {address} cannot run this sweep: {refusal} Workers need the same "
-                "jaxgtd, and the sweep's files and modules at the same paths."
-            )
+                f"the sweep holds an object that cannot be sent to a worker: {error}"
+            ) from None
+        client.wait_for_workers(1)
+        ranks, seen = {}, Counter[str]()
+        for address in sorted(client.nthreads()):
+            ranks[address] = seen[get_address_host(address)]
+            seen[get_address_host(address)] += 1
+        known = identity(plan, groups[0].recording), _digests(plan, groups), environment()
+        platform = checked.devices[0].platform
+        sweep = RemoteSweep(uuid.uuid4().hex, description, *known, plan.dense, platform, ranks)
+        self._client, self._sweep = client, sweep
+        self.processes = len(ranks) * (checked.options.shard or (0, 1))[1]
+        for address, refusal in client.run(_refusal, sweep, on_error="return").items():
+            if refusal is not None:
+                raise InputError(
+                    f"the worker at {address} cannot run this sweep: {refusal} Workers need the "
+                    "same jaxgtd, and the sweep's files and modules at the same paths."
+                )
 
+    def try_kernel(self, seed_range: SeedRange) -> str | None:
+        """Have each worker try a kernel on its own GPU, and return what is wrong, if anything."""
+        faults = self._client.run(_kernel_fault, self._sweep, seed_range, on_error="return")
+        return next((f"on a worker, {fault}" for fault in faults.values() if fault), None)
 
-def try_kernel(client: Any, sweep: RemoteSweep, seed_range: SeedRange) -> str | None:
-    """Have each worker try a kernel on its own GPU, and return what is wrong, if anything."""
-    faults = client.run(_kernel_fault, sweep, seed_range, on_error="return").values()
-    return next((f"on a worker, {fault}" for fault in faults if fault), None)
+    def run(self, jobs: Iterable[Job], store: ResultStore) -> None:
+        """Keep the workers busy with segments of blocks, and hand each piece to `store`."""
+        from distributed import KilledWorker, as_completed
+        from distributed.client import FutureCancelledError
+        from distributed.comm import CommClosedError
 
+        client, sweep = self._client, self._sweep
+        queue, pending = iter(jobs), as_completed(loop=client.loop)
+        running: dict[Any, tuple[Job, int]] = {}
+        # A task's result, unlike scattered data, is made again if the worker that held it dies.
+        shared = client.submit(RemoteSweep._make, list(sweep), key=f"jaxgtd-sweep-{sweep.token}")
 
-def run_on_cluster(
-    client: Any, sweep: RemoteSweep, jobs: Iterable[Job], store: ResultStore
-) -> None:
-    """Keep the workers busy with segments of blocks, and hand each piece to `store`."""
-    from distributed import KilledWorker, as_completed
-    from distributed.client import FutureCancelledError
-    from distributed.comm import CommClosedError
+        def submit(job: Job, piece: Piece | None) -> None:
+            if not (piece and piece.covers(job.checkpoints)):
+                call = functools.partial(_segment, job=job, piece=piece)
+                key = f"jaxgtd-{sweep.token}-{job.name}-{piece.step if piece else 0}"
+                future = client.submit(call, shared, key=key, retries=_RETRIES)
+                running[future] = job, piece.step if piece else 0
+                pending.add(future)
 
-    queue, pending = iter(jobs), as_completed(loop=client.loop)
-    running: dict[Any, tuple[Job, int]] = {}
-    # A task's result, unlike scattered data, is made again if the worker that held it dies.
-    shared = client.submit(RemoteSweep._make, list(sweep), key=f"jaxgtd-sweep-{sweep.token}")
+        def fill() -> None:
+            wanted = 2 * max(1, sum(client.nthreads().values()))
+            while len(running) < wanted and (job := next(queue, None)) is not None:
+                submit(job, store.fetch(job))
 
-    def submit(job: Job, piece: Piece | None) -> None:
-        if not (piece and piece.covers(job.checkpoints)):
-            call = functools.partial(_segment, job=job, piece=piece)
-            key = f"jaxgtd-{sweep.token}-{job.name}-{piece.step if piece else 0}"
-            future = client.submit(call, shared, key=key, retries=_RETRIES)
-            running[future] = job, piece.step if piece else 0
-            pending.add(future)
-
-    def fill() -> None:
-        wanted = 2 * max(1, sum(client.nthreads().values()))
-        while len(running) < wanted and (job := next(queue, None)) is not None:
-            submit(job, store.fetch(job))
-
-    try:
-        fill()
-        for future in pending:
-            (job, before), piece = running.pop(future), future.result()
-            future.release()
-            store.progress.advanced(job, piece.step - before)
-            store.keep(job, piece)
-            submit(job, piece)
+        try:
             fill()
-    except (KilledWorker, CommClosedError, FutureCancelledError) as error:
-        raise InputError(f"the Dask cluster failed, but what was saved is kept: {error}") from None
-    finally:
-        client.cancel([shared, *running])
+            for future in pending:
+                (job, before), piece = running.pop(future), future.result()
+                future.release()
+                store.progress.advanced(job, piece.step - before)
+                store.keep(job, piece)
+                submit(job, piece)
+                fill()
+        except (KilledWorker, CommClosedError, FutureCancelledError) as error:
+            raise InputError(
+                f"the Dask cluster failed, but what was saved is kept: {error}"
+            ) from None
+        finally:
+            client.cancel([shared, *running])

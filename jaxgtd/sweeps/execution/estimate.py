@@ -10,7 +10,7 @@ from jaxgtd.problems import FiniteProblem
 from jaxgtd.sweeps.execution.advancing import load_block
 from jaxgtd.sweeps.execution.devices import on_host
 from jaxgtd.sweeps.execution.measuring import Divergence, measuring_bytes
-from jaxgtd.sweeps.execution.preparing import CheckedSweep, Work
+from jaxgtd.sweeps.execution.work import CheckedSweep, Work
 from jaxgtd.sweeps.planning.blocks import Job, jobs_of
 from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.planning.plan import Plan
@@ -67,11 +67,10 @@ def _wall_seconds(sweep: CheckedSweep, blocks: int, advancing: float, measuring:
 
 def _theory_bytes(plan: Plan) -> int:
     """Return the memory that the problems and their exact answers take."""
-    problems = {id(each.problem): each.problem for cell in plan.cells for each in cell.instances}
-    entries = sum(getattr(problem, "entries", 0) for problem in problems.values())
-    mixed = {id(cell.experiment.problem) for cell in plan.cells if not cell.varies_by_seed}
-    chains = [each for key, each in problems.items() if key in mixed]
-    states = [each.states for each in chains if isinstance(each, FiniteProblem)]
+    tasks = {each.task for cell in plan.cells for each in cell.instances}
+    entries = sum(task.traits.entries for task in tasks)
+    mixed = {cell.experiment.task for cell in plan.cells if not cell.varies_by_seed}
+    states = [task.problem.states for task in mixed if isinstance(task.problem, FiniteProblem)]
     pairs = sum(count**2 for count in states if count <= DENSE_STATES)
     return _SOLVING_BYTES * entries + _MIXING_BYTES * pairs
 
@@ -83,7 +82,9 @@ def estimate(sweep: CheckedSweep, work: Work) -> Estimate:
     for each in work.ranges:
         jobs = list(jobs_of(each, work.groups[each.group], plan))
         seconds += len(jobs) * _block_seconds(work.groups[each.group], jobs[0], work.device)
-    tables = sum(leaf.nbytes for group in work.groups for leaf in jax.tree.leaves(group.tables))
+    tables = sum(
+        leaf.nbytes for group in work.groups for leaf in jax.tree.leaves(group.grid.tables)
+    )
     sizes, busy = list(map(work.block_bytes, work.jobs)), min(sweep.threads, len(work.jobs))
     if work.device.platform == "cpu":
         measuring = max(

@@ -20,8 +20,9 @@ from jaxgtd.engines.program import Engine, Inputs
 from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.experiments.program import Run, RunProgram
 from jaxgtd.experiments.snapshots import running_sums, snapshot
-from jaxgtd.sweeps.execution.answers import Answers, Functions, answers_of, for_each_run
-from jaxgtd.sweeps.planning.groups import Group, Members
+from jaxgtd.sweeps.execution.metric_arguments import Answers, Functions, answers_of, for_each_run
+from jaxgtd.sweeps.planning.grids import Members
+from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.typing import PyTree
 
 Values = dict[str, Array]  # each metric as [setting, stream, ...]
@@ -73,7 +74,7 @@ def _outputs(group: Group, last: bool) -> tuple[_Output, ...]:
         if last or not metric.at_the_end:
             # With no direction known, either infinity could pass for the best value.
             worst = {True: -jnp.inf, False: jnp.inf, None: None}[metric.higher_is_better]
-            outputs.append(_Output(name, group.metric_shapes[name], worst, metric.is_error))
+            outputs.append(_Output(name, group.metrics.shapes[name], worst, metric.is_error))
     return tuple(outputs)
 
 

@@ -3,20 +3,21 @@
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Protocol
 
 import rich.progress
+import xarray as xr
 from rich.console import Console
 
-from jaxgtd.errors import SweepWarning
+from jaxgtd.errors import InputError, SweepWarning
+from jaxgtd.sweeps.execution.work import Work
 from jaxgtd.sweeps.planning.blocks import Job
-from jaxgtd.sweeps.planning.groups import Group
-from jaxgtd.sweeps.planning.plan import Plan
-from jaxgtd.sweeps.storage.folder import Folder
+from jaxgtd.sweeps.storage.folder import RESULT, Folder, Record, extent_of
 from jaxgtd.sweeps.storage.pieces import DamagedPiece, Piece
-from jaxgtd.sweeps.storage.result import RunVariable, place
+from jaxgtd.sweeps.storage.result import Targets, place
+from jaxgtd.sweeps.storage.result_file import open_result, write_result
 
 # Where there is no terminal, as in a job's log, a line is printed for each such share.
 _LOGGED_SHARE = 0.1
@@ -80,25 +81,22 @@ class ResultStore(Protocol):
 
     progress: Progress
     saves_state: bool  # whether it keeps the runs' state beside their metrics
+    culprits: set[str]  # the parts of the state that made the result's runs diverge
 
     def fetch(self, job: Job) -> Piece | None: ...
 
     def keep(self, job: Job, piece: Piece) -> None: ...
 
+    def result(self) -> xr.Dataset:
+        """Return the result, once every job is done."""
+
 
 class InMemory:
     saves_state = False
 
-    def __init__(
-        self,
-        plan: Plan,
-        groups: list[Group],
-        variables: Mapping[str, RunVariable],
-        progress: Progress,
-    ) -> None:
-        self._plan, self._groups, self.progress = plan, groups, progress
-        self.arrays = {name: variable.empty() for name, variable in variables.items()}
-        self.culprits: set[str] = set()
+    def __init__(self, work: Work, progress: Progress) -> None:
+        self._work, self.progress, self.culprits = work, progress, set[str]()
+        self._arrays = {name: variable.empty() for name, variable in work.variables.items()}
         self._lock = threading.Lock()
 
     def fetch(self, job: Job) -> Piece | None:
@@ -107,16 +105,22 @@ class InMemory:
     def keep(self, job: Job, piece: Piece) -> None:
         if piece.covers(job.checkpoints):
             with self._lock:
-                place(self.arrays, self._plan, self._groups[job.seed_range.group], job, piece)
+                place(self._arrays, self._work.plan, self._work.groups, job, piece)
                 self.culprits.add(piece.culprit)
+
+    def result(self) -> xr.Dataset:
+        described = self._work.variables.items()
+        variables = {k: (tuple(v.sizes), self._arrays[k], v.attributes) for k, v in described}
+        return self._work.frame().assign(variables)
 
 
 class OnDisk:
     saves_state = True
 
-    def __init__(self, folder: Folder, groups: list[Group], progress: Progress) -> None:
-        self._folder, self.progress = folder, progress
-        self._has_finals = any(metric.at_the_end for metric in groups[0].recording.metrics.values())
+    def __init__(self, folder: Folder, record: Record, work: Work, progress: Progress) -> None:
+        self._folder, self._record, self._work = folder, record, work
+        self.progress, self.culprits = progress, set[str]()
+        self._has_finals = any(m.at_the_end for m in work.groups[0].recording.metrics.values())
 
     def fetch(self, job: Job) -> Piece | None:
         try:
@@ -126,14 +130,35 @@ class OnDisk:
             return None
         if piece is None or piece.has_passed(job.checkpoints):
             return None
-        if (
-            self._has_finals
-            and piece.covers(job.checkpoints)
-            and job.checkpoints[-1] not in piece.finals
-        ):
+        lacks_finals = self._has_finals and job.checkpoints[-1] not in piece.finals
+        if lacks_finals and piece.covers(job.checkpoints):
             return None
         self.progress.found(job, min(piece.step, job.checkpoints[-1]))
         return piece
 
     def keep(self, job: Job, piece: Piece) -> None:
         self._folder.save(job, piece)
+
+    def _copy_pieces(self, targets: Targets) -> Iterator[None]:
+        """Copy each piece into the result's file, and yield after each."""
+        for job in self._work.jobs:
+            piece = None
+            with suppress(DamagedPiece):
+                piece = self._folder.load(job, with_state=False)
+            if piece is None:
+                raise InputError(
+                    f"{self._folder.path}: a piece was lost during the run. Run the same command "
+                    "again."
+                )
+            self.culprits.add(piece.culprit)
+            place(targets, self._work.plan, self._work.groups, job, piece)
+            yield
+
+    def result(self) -> xr.Dataset:
+        outputs, record = self._folder.outputs, self._record
+        with outputs.writing(RESULT) as partial:
+            write_result(partial, self._work.frame(), self._work.variables, self._copy_pieces)
+        if record["finished"] != extent_of(record):
+            outputs.remove_all(but=[RESULT])  # the summary and figures were of the old result
+        self._folder.write_record(record | {"finished": extent_of(record)})
+        return open_result(self._folder.path)

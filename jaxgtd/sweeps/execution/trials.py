@@ -11,7 +11,8 @@ from jaxgtd import engines
 from jaxgtd.sweeps.execution.advancing import advance
 from jaxgtd.sweeps.execution.devices import on_host
 from jaxgtd.sweeps.planning.blocks import Job
-from jaxgtd.sweeps.planning.groups import Group, Members
+from jaxgtd.sweeps.planning.grids import Members
+from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.storage.pieces import Piece
 
 # A GPU kernel is compared on more than one CUDA block of threads, if the runs' state is small.
@@ -22,17 +23,17 @@ _RERUN_STREAMS = 16
 def trial_shape(group: Group) -> tuple[int, int]:
     """Return how many settings and streams a trial compares."""
     runs = max(1, min(_TRIAL_RUNS, _TRIAL_BYTES // group.bytes_per_run(0)))
-    settings = min(len(group.cells), 3, runs)
+    settings = min(len(group.grid.cells), 3, runs)
     return settings, runs // settings
 
 
 def trial_members(group: Group, shape: tuple[int, int]) -> Members:
     """Return a block that repeats a few runs, spread over the group's settings and problems."""
     settings, count = trial_shape(group)
-    rows = np.linspace(0, len(group.cells) - 1, settings).astype(int)
+    rows = np.linspace(0, len(group.grid.cells) - 1, settings).astype(int)
     streams = np.arange(shape[1]) % count
     seeds = streams % len(group.first.instances) if group.first.varies_by_seed else streams
-    return Members(np.resize(rows, shape[0]), streams * len(group.cells[0]) // count, seeds)
+    return Members(np.resize(rows, shape[0]), streams * len(group.grid.cells[0]) // count, seeds)
 
 
 def kernel_fault(group: Group, shape: tuple[int, int], devices: Sequence[Any]) -> str | None:

@@ -3,48 +3,63 @@
 import threading
 from collections.abc import Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from typing import Any
+
+import jax
 
 from jaxgtd.sweeps.execution.advancing import advance, segment
 from jaxgtd.sweeps.execution.devices import DevicePool
 from jaxgtd.sweeps.execution.stores import ResultStore
-from jaxgtd.sweeps.planning.blocks import Job
-from jaxgtd.sweeps.planning.groups import Group
+from jaxgtd.sweeps.execution.trials import kernel_fault
+from jaxgtd.sweeps.execution.work import CheckedSweep
+from jaxgtd.sweeps.planning.blocks import Job, SeedRange
 
 
-def run_locally(
-    groups: list[Group], jobs: Iterable[Job], store: ResultStore, devices: DevicePool, workers: int
-) -> None:
-    """Finish every job. On Ctrl-C or an error, each thread first hands in what it has."""
-    queue, taking, stop = iter(jobs), threading.Lock(), threading.Event()
+class LocalWorkers:
+    """This process's threads. A `Cluster` has the same members."""
 
-    def finish(job: Job, device: Any) -> None:
-        def report(steps: int) -> bool:
-            store.progress.advanced(job, steps)
-            return stop.is_set()
+    def __init__(self, sweep: CheckedSweep) -> None:
+        self._groups, self._devices, self._threads = sweep.groups, sweep.devices, sweep.threads
+        shard, self.processes = sweep.options.shard or (0, 1)
+        self._pool = DevicePool(sweep.devices, shard)
+        self.description = "1 thread" if sweep.threads == 1 else f"{sweep.threads} threads"
+        if len(sweep.devices) > 1:
+            self.description += f" on {len(sweep.devices)} devices"
 
-        group, piece = groups[job.seed_range.group], store.fetch(job)
-        while not stop.is_set() and not (piece and piece.covers(job.checkpoints)):
-            if store.saves_state:
-                piece = segment(group, job, piece, device, report)
-            else:
-                piece = advance(group, job, piece, device, report, with_state=False)
-            store.keep(job, piece)
+    def try_kernel(self, seed_range: SeedRange) -> str | None:
+        """Try a GPU kernel where it is to run, and return what is wrong, if anything."""
+        return kernel_fault(self._groups[seed_range.group], seed_range.shape, self._devices)
 
-    def serve() -> None:
-        while not stop.is_set():
-            with taking:
-                job = next(queue, None)
-            if job is None:
-                return
-            with devices.borrowed() as device:
-                finish(job, device)
+    def run(self, jobs: Iterable[Job], store: ResultStore) -> None:
+        """Finish every job. On Ctrl-C or an error, each thread first hands in what it has."""
+        queue, taking, stop = iter(jobs), threading.Lock(), threading.Event()
 
-    with ThreadPoolExecutor(workers, "jaxgtd") as pool:
-        try:
-            futures = [pool.submit(serve) for _ in range(workers)]
-            wait(futures, return_when=FIRST_EXCEPTION)
-        finally:
-            stop.set()
-    for future in futures:
-        future.result()
+        def finish(job: Job, device: jax.Device) -> None:
+            def report(steps: int) -> bool:
+                store.progress.advanced(job, steps)
+                return stop.is_set()
+
+            group, piece = self._groups[job.seed_range.group], store.fetch(job)
+            while not stop.is_set() and not (piece and piece.covers(job.checkpoints)):
+                if store.saves_state:
+                    piece = segment(group, job, piece, device, report)
+                else:
+                    piece = advance(group, job, piece, device, report, with_state=False)
+                store.keep(job, piece)
+
+        def serve() -> None:
+            while not stop.is_set():
+                with taking:
+                    job = next(queue, None)
+                if job is None:
+                    return
+                with self._pool.borrowed() as device:
+                    finish(job, device)
+
+        with ThreadPoolExecutor(self._threads, "jaxgtd") as pool:
+            try:
+                futures = [pool.submit(serve) for _ in range(self._threads)]
+                wait(futures, return_when=FIRST_EXCEPTION)
+            finally:
+                stop.set()
+        for future in futures:
+            future.result()

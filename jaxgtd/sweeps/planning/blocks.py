@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxgtd import engines
 from jaxgtd.engines.shapes import GPU_FEW_RUNS, block_shape
-from jaxgtd.sweeps.planning.groups import Group, Members
+from jaxgtd.sweeps.planning.grids import Members
+from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.planning.plan import Plan
 
 
@@ -55,7 +56,7 @@ class Job(NamedTuple):
 
 
 def jobs_of(seed_range: SeedRange, group: Group, plan: Plan) -> Iterator[Job]:
-    settings, streams = len(group.cells), len(group.cells[0]) * len(seed_range.seeds)
+    settings, streams = len(group.grid.cells), len(group.grid.cells[0]) * len(seed_range.seeds)
     down, across = seed_range.shape
     for row in range(0, settings, down):
         for stream in range(0, streams, across):
@@ -85,7 +86,7 @@ def cut_into_blocks(
     """Choose each group's engine, given the one `requested` for it, and its block shape."""
     ranges, device = [], machines.devices[0]
     for index, (group, wanted) in enumerate(zip(groups, requested, strict=True)):
-        settings, streams = len(group.cells), len(group.cells[0]) * len(seeds)
+        settings, streams = len(group.grid.cells), len(group.grid.cells[0]) * len(seeds)
         with group.precision():
             size = group.bytes_per_run(len(plan.checkpoints(group.first)))
             grid = (

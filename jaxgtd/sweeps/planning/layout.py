@@ -1,7 +1,7 @@
 """Where each cell lies in a result, and the coordinates that label it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -9,8 +9,12 @@ from jaxgtd.errors import InputError, printable
 from jaxgtd.sweeps.config.axes import axis_names, leader_of
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.config.description import Case
+from jaxgtd.typing import Floats
 
 _STEPS = ("steps",)
+
+Variable = tuple[tuple[str, ...], np.ndarray]  # its dimensions and values, as xarray takes them
+Index = tuple[int | slice, ...]
 
 
 def _array(labels: Sequence[Any]) -> np.ndarray:
@@ -82,15 +86,27 @@ class Layout:
         texts = (f"{k}={v:.6g}" if isinstance(v, float) else f"{k}={v}" for k, v in labels)
         return printable(", ".join(texts))
 
-    def coordinate(self, value: Callable[[Cell], float]) -> tuple[tuple[str, ...], np.ndarray]:
-        """Return a number for each cell, over only the dimensions along which it changes."""
-        table = np.full(self.shape, np.nan)
-        for cell, place in self._places.items():
-            table[place] = value(cell)
-        dims = list(self.dims)
-        for axis in reversed(range(len(dims))):
-            first = table.take([0], axis)
-            if np.array_equal(table, np.broadcast_to(first, table.shape), equal_nan=True):
-                table = first.squeeze(axis)
-                del dims[axis]
-        return tuple(dims), table
+    def table(
+        self, entries: Iterable[tuple[Index, object]], blank: float | str = np.nan, **sizes: int
+    ) -> Variable:
+        """Return a variable over these dimensions and then `sizes`.
+
+        Each entry is an index and the value there, which may be None or a small array.
+        """
+        values = np.full((*self.shape, *sizes.values()), blank, object if blank == "" else float)
+        for index, value in entries:
+            if value is not None:
+                corner: Index = (*index, *map(slice, np.shape(cast(Floats, value))))
+                values[corner] = value
+        return (*self.dims, *sizes), values.astype(type(blank))
+
+
+def without_constant_dims(variable: Variable, among: Sequence[str]) -> Variable:
+    """Return the variable without those of these dimensions along which it does not change."""
+    dims, table = list(variable[0]), variable[1]
+    for dim in among:
+        first = table.take([0], axis := dims.index(dim))
+        if np.array_equal(table, np.broadcast_to(first, table.shape), equal_nan=True):
+            table = first.squeeze(axis)
+            dims.remove(dim)
+    return tuple(dims), table

@@ -54,6 +54,7 @@ class Plan:
     requested: dict[str, AnyMetric] | None  # the metrics, unless they are left to their defaults
     rule: Rule
     steps: tuple[int, ...]  # the result's `step` coordinate
+    dense: bool  # no features are sparse, as in folders of format 1
 
     def checkpoints(self, cell: Cell) -> tuple[int, ...]:
         """Return the steps at which a cell is measured: with horizons, only its last."""
@@ -64,7 +65,7 @@ class Plan:
 
 
 def make_plan(description: Description, dense: bool = False) -> Plan:
-    """Build and check every cell. With `dense`, no features are sparse."""
+    """Build and check every cell."""
     with located(description.origin):
         cells, given = expand(description, dense), description.metrics
         experiments = list(dict.fromkeys(cell.experiment for cell in cells))
@@ -76,7 +77,7 @@ def make_plan(description: Description, dense: bool = False) -> Plan:
             steps = tuple(sorted({cell.steps for cell in cells}))
         else:
             steps = checkpoints(rule, cells[0].steps)
-    return Plan(description, cells, layout, requested, rule, steps)
+    return Plan(description, cells, layout, requested, rule, steps, dense)
 
 
 def _rounding_takes_over(cell: Cell) -> bool:
@@ -90,7 +91,7 @@ def _rounding_takes_over(cell: Cell) -> bool:
     last = float(rule.power_law.at(cell.steps))
     if rule.schedule is not None:
         last *= float(rule.schedule(jnp.int32(cell.steps - 1)))
-    return 0 < last * max(experiment.relative_update(), 1e-30) < _FINEST_UPDATE
+    return 0 < last * max(experiment.exact.relative_update(), 1e-30) < _FINEST_UPDATE
 
 
 def experiment_notes(plan: Plan) -> list[Note]:

@@ -2,14 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+
+import jax
+from jax.tree_util import Partial
 
 from jaxgtd import metrics
-from jaxgtd.errors import InputError, Unavailable, located
-from jaxgtd.experiments.base import Experiment, optional
-from jaxgtd.metrics.base import Measure
+from jaxgtd.errors import InputError, Unavailable, located, optional
+from jaxgtd.experiments.base import Experiment
+from jaxgtd.metrics.base import Measure, Snapshot
 from jaxgtd.metrics.errors import NEAREST
-from jaxgtd.metrics.users import AnyMetric, Metric
+from jaxgtd.metrics.users import AnyMetric, Metric, UsersMeasure
+from jaxgtd.sweeps.planning.grids import Grid
 from jaxgtd.sweeps.planning.plan import SOLVED_SECTIONS, Note, Plan
 
 
@@ -44,7 +48,7 @@ def _default_metrics(experiments: Iterable[Experiment]) -> dict[str, AnyMetric]:
 def _unmeasured_notes(plan: Plan) -> Iterable[Note]:
     for cell in plan.cells:
         try:
-            cell.experiment.references("squared_error")
+            cell.experiment.exact.references("squared_error")
         except Unavailable as reason:
             yield plan.note(cell, f"no error is measured: {reason}", SOLVED_SECTIONS)
 
@@ -80,12 +84,49 @@ def choose_recording(plan: Plan) -> Recording:
             for cell in plan.cells:
                 if why := next((reasons[each] for each in cell.instances if each in reasons), None):
                     notes.append(plan.note(cell, f"{name} is left as NaN: {why}", SOLVED_SECTIONS))
-    if several := [
-        each
-        for each in experiments
-        if len(getattr(optional(each.fixed_points), "solutions", ())) > 1
-    ]:
+    limits = {each: optional(each.exact.fixed_points) for each in experiments}
+    if several := [each for each, found in limits.items() if found and len(found.solutions) > 1]:
         chosen[NEAREST.name] = NEAREST
         measures[NEAREST.name] = {each: NEAREST.measure(each) for each in several}
     logged = any(metric.needs == "episodes" for metric in chosen.values())
     return Recording(chosen, measures, plan.description.episodes if logged else 0, notes)
+
+
+class GridMetrics:
+    """The metrics of one grid's runs. `snapshot` has the shapes of what they are given."""
+
+    def __init__(self, grid: Grid, recording: Recording, snapshot: Snapshot) -> None:
+        self._grid, self._recording, self._snapshot = grid, recording, snapshot
+        self._functions: dict[Measure, Partial] = {}
+
+    def measures(self, name: str, seeds: int | None = None) -> list[Measure]:
+        """Return the distinct ways in which the runs measure a metric, or the first `seeds` do."""
+        known = self._recording.measures[name]
+        experiments = (
+            each for row in self._grid.cells for cell in row for each in cell.instances[:seeds]
+        )
+        return list(dict.fromkeys(known[each] for each in experiments if each in known))
+
+    def function(self, measure: Measure) -> Partial:
+        """Return a metric as a function of a run's `Snapshot`."""
+        if measure not in self._functions:
+            self._functions[measure] = measure.function(self._snapshot)
+        return self._functions[measure]
+
+    def users_traces(self, name: str, seeds: int | None = None) -> list[jax.stages.Traced]:
+        """Return the trace of each of those measures that is a user's."""
+        measures = self.measures(name, seeds)
+        return [each.traced(self._snapshot) for each in measures if isinstance(each, UsersMeasure)]
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each metric of one run: the largest, if it differs between cells."""
+        sizes = {"feature": self._grid.experiment.features, "episode": self._recording.episodes}
+        shapes = {}
+        for name, metric in self._recording.metrics.items():
+            if metric.needs != "state":
+                shapes[name] = tuple(sizes[dim] for dim in metric.dims)
+            else:
+                found = [each.out_info.shape for each in self.users_traces(name)]
+                shapes[name] = tuple(map(max, zip((0,) * len(metric.dims), *found, strict=True)))
+        return shapes

@@ -29,6 +29,11 @@ def _checksum(record: Record) -> int:
     return zlib.crc32(json.dumps({k: v for k, v in record.items() if k != "checksum"}).encode())
 
 
+def extent_of(record: Record) -> Record:
+    """Return the part of a record that changes when the sweep is extended."""
+    return {key: record[key] for key in ("seeds", "steps", "rule", "checkpoints", "tranches")}
+
+
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path, self._pieces, self._locks = path, path / "pieces", path / ".locks"
@@ -50,12 +55,8 @@ class Folder:
     def check_ownership(self, names: Iterable[str]) -> None:
         """Refuse if a sweep here, with these further files, would overwrite one of the user's."""
         self.outputs.check([RESULT, *names])
-        ours = (
-            "tranches" in self._parsed_record()
-            or self._piece_files()
-            or (self._locks / "record").exists()
-        )
-        if self._record.exists() and not ours:
+        is_ours = (self._locks / "record").exists() or self._piece_files()
+        if self._record.exists() and not (is_ours or "tranches" in self._parsed_record()):
             raise InputError(
                 f"{self._record} would be overwritten, but jaxgtd did not write it. Move it, or "
                 "use another folder."

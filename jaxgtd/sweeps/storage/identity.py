@@ -18,11 +18,14 @@ import numpy as np
 
 from jaxgtd import problems
 from jaxgtd.engines.digests import Opaque, digest, trace_digest
-from jaxgtd.experiments.base import Task
+from jaxgtd.experiments.parts import Task
 from jaxgtd.kernels.parameters import changed_fields, split
+from jaxgtd.metrics.errors import Error
 from jaxgtd.problems import Environment, FiniteProblem
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.config.problem_section import with_files_read
+from jaxgtd.sweeps.planning.blocks import SeedRange
+from jaxgtd.sweeps.planning.grids import Grid
 from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.planning.plan import Plan
 from jaxgtd.sweeps.planning.recording import Recording
@@ -137,12 +140,12 @@ def difference(stored: Mapping[str, str], wanted: Mapping[str, str]) -> str | No
 def code_digest(group: Group, seeds: range) -> str | None:
     """Return a hash of all that a group computes for these seeds, or None if a trace hides some."""
     tasks = [
-        group.experiment_at(0, column, seed).task
-        for column in range(len(group.cells[0]))
+        group.grid.experiment_at(0, column, seed).task
+        for column in range(len(group.grid.cells[0]))
         for seed in (seeds if group.first.varies_by_seed else [0])
     ]
     # What `__post_init__` derives is among these numbers, and so are the problems of later seeds.
-    data: list[Any] = [group.settings, group.tables.fields]
+    data: list[Any] = [group.grid.settings, group.grid.tables.fields]
     for task in tasks:
         if _is_environment(task):
             data += [split(task.problem)[0], getattr(task.problem, "initial_weights", None)]
@@ -150,17 +153,23 @@ def code_digest(group: Group, seeds: range) -> str | None:
             data += [split(task.problem)[0], getattr(task.problem, "chain", task.problem).edges]
             data += jax.tree.leaves(getattr(task.problem, "samples", ()))
     if group.first.varies_by_seed:  # more seeds lengthen the tables, but not the step
-        cells = [[replace(c, instances=c.instances[:1]) for c in row] for row in group.cells]
-        group = Group(cells, group.recording)
+        cells = [[replace(c, instances=c.instances[:1]) for c in row] for row in group.grid.cells]
+        group = Group(Grid(cells), group.recording)
     try:
         with group.precision():
             traces = [trace_digest(group.traced_step.lojax.jaxpr)]
             for name in sorted(group.recording.metrics):
-                traced = group.users_traces(name, seeds=1)
+                traced = group.metrics.users_traces(name, seeds=1)
                 traces += [trace_digest(each.lojax.jaxpr, coarse=True) for each in traced]
     except Opaque:
         return None
     return digest(str([*map(fingerprint, data), *traces]).encode())
+
+
+def code_digests(groups: list[Group], ranges: Iterable[SeedRange]) -> dict[str, str | None]:
+    return {
+        "{}-{}-{}".format(*each): code_digest(groups[each.group], each.seeds) for each in ranges
+    }
 
 
 def probe_errors(group: Group) -> list[float]:
@@ -168,7 +177,8 @@ def probe_errors(group: Group) -> list[float]:
     point, found = np.cos(np.arange(2.0 * group.experiment.features) ** 2).reshape(2, -1), []
     for name, metric in sorted(group.recording.metrics.items()):
         if metric.is_error:
-            errors = [each.by_theory(*point) for each in group.measures(name, seeds=1)]
+            measures = group.metrics.measures(name, seeds=1)
+            errors = [each.by_theory(*point) for each in measures if isinstance(each, Error)]
             found += np.nan_to_num(errors, nan=-1).tolist()
     return found
 

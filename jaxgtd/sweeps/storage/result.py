@@ -13,12 +13,15 @@ import xarray as xr
 from jaxgtd.metrics.errors import NEAREST
 from jaxgtd.sweeps.planning.blocks import Job
 from jaxgtd.sweeps.planning.groups import Group
+from jaxgtd.sweeps.planning.layout import Index
 from jaxgtd.sweeps.planning.plan import Plan
 from jaxgtd.sweeps.storage.fingerprint import CODE, fingerprint
 from jaxgtd.sweeps.storage.pieces import Piece
 from jaxgtd.version import versions
 
 FORMAT_VERSION = 1
+
+Targets = Mapping[str, np.ndarray]  # or a file's datasets, which are indexed alike
 
 
 def _plain(value: Any) -> Any:
@@ -57,7 +60,7 @@ class RunVariable(NamedTuple):
 def run_variables(plan: Plan, groups: list[Group]) -> dict[str, RunVariable]:
     metrics, lengths = groups[0].recording.metrics, dict[str, int]()
     for group, name in itertools.product(groups, metrics):
-        for dim, length in zip(metrics[name].dims, group.metric_shapes[name], strict=False):
+        for dim, length in zip(metrics[name].dims, group.metrics.shapes[name], strict=False):
             lengths[dim] = max(lengths.get(dim, 0), length)
     runs = dict(zip(plan.layout.dims, plan.layout.shape, strict=True)) | {
         "seed": plan.description.seeds
@@ -87,8 +90,8 @@ def _weight_labels(plan: Plan) -> dict[str, tuple[str, list[int]]]:
 def skeleton(
     plan: Plan,
     variables: Mapping[str, RunVariable],
-    extras: Mapping[str, Any],
-    attributes: Mapping[str, Any],
+    extras: Mapping[str, object],
+    attributes: Mapping[str, str],
 ) -> xr.Dataset:
     """Return the result without its variables over seeds."""
     coordinates = {**plan.layout.coordinates, "step": np.array(plan.steps)}
@@ -110,13 +113,14 @@ def skeleton(
     return frame.set_coords(labels & set(extras))
 
 
-def place(targets: Mapping[str, Any], plan: Plan, group: Group, job: Job, piece: Piece) -> None:
+def place(targets: Targets, plan: Plan, groups: list[Group], job: Job, piece: Piece) -> None:
     """Copy a finished piece into arrays, or into a file's datasets."""
+    group = groups[job.seed_range.group]
     steps, (down, across), (rows, columns, seeds) = job.checkpoints, job.extent, job.members
     along = slice(start := plan.steps.index(steps[0]), start + len(steps))
     blocks: dict[str, Any] = {}
     for name, metric in group.recording.metrics.items():
-        inner = tuple(map(slice, group.metric_shapes[name]))
+        inner = tuple(map(slice, group.metrics.shapes[name]))
         if not metric.at_the_end:
             blocks[name] = (
                 (along, *inner),
@@ -132,8 +136,8 @@ def place(targets: Mapping[str, Any], plan: Plan, group: Group, job: Job, piece:
     diverged = np.where(piece.diverged_at < 0, 0, seen)
     edges = [0, *(np.flatnonzero(np.diff(columns[:across])) + 1).tolist(), across]
     for row, (first, stop) in itertools.product(range(down), itertools.pairwise(edges)):
-        cell = group.cells[rows[row]][columns[first]]
-        runs = (*plan.layout.place(cell), slice(int(seeds[first]), int(seeds[stop - 1]) + 1))
+        cell = group.grid.cells[rows[row]][columns[first]]
+        runs: Index = (*plan.layout.place(cell), slice(int(seeds[first]), int(seeds[stop - 1]) + 1))
         for name, (inner, block) in blocks.items():
             targets[name][(*runs, *inner)] = block[row, first:stop]
         if (new := diverged[row, first:stop]).any():

@@ -15,7 +15,7 @@ import xarray as xr
 from jaxgtd.errors import InputError
 from jaxgtd.outputs import checksum
 from jaxgtd.sweeps.storage.folder import RESULT
-from jaxgtd.sweeps.storage.result import FORMAT_VERSION, RunVariable
+from jaxgtd.sweeps.storage.result import FORMAT_VERSION, RunVariable, Targets
 
 # A smaller result is read whole, so that it outlives its file.
 _LAZY_BYTES = 2**26
@@ -53,23 +53,21 @@ def write_result(
     path: Path,
     frame: xr.Dataset,
     variables: Mapping[str, RunVariable],
-    fillers: Iterable[Callable[[Mapping[str, Any]], None]],
+    fill: Callable[[Targets], Iterable[None]],
 ) -> None:
-    """Write `frame`, and then have each filler copy its piece into the `variables`."""
+    """Write `frame`, and then have `fill` copy values into the `variables`, a part at a time."""
     with _PatientFile(path, "w+") as stream:
         try:
             with h5netcdf.File(stream, "w", decode_vlen_strings=True) as file:
                 frame.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w"))
                 for name, (sizes, kind, attributes) in variables.items():
-                    fill = np.nan if kind is np.float64 else None
-                    file.create_variable(name, tuple(sizes), kind, fillvalue=fill).attrs.update(
+                    blank = np.nan if kind is np.float64 else None
+                    file.create_variable(name, tuple(sizes), kind, fillvalue=blank).attrs.update(
                         attributes
                     )
             stream.check()
             with h5py.File(stream, "r+") as file:
-                targets = {name: file[name] for name in variables}
-                for fill_in in fillers:
-                    fill_in(targets)
+                for _ in fill({name: file[name] for name in variables}):
                     stream.check()
         finally:
             stream.check()

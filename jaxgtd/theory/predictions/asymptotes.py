@@ -4,15 +4,14 @@ Near its limit a learner moves Δ = z − z* by α (ε − AΔ). The noise ε ha
 """
 
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
 from jaxgtd.errors import Unavailable
+from jaxgtd.theory.predictions.models import Model
 from jaxgtd.theory.schedules import Steps
-from jaxgtd.theory.work import CALL, Budget
 from jaxgtd.typing import Floats
 
 _CLOSE = 1e-9
@@ -36,61 +35,7 @@ class Asymptote(NamedTuple):
         return math.nan if self.covariance is None else float(np.trace(self.covariance))
 
 
-class Linearisation:
-    """A, in coordinates whose first `measured` make up the error. A subclass supplies the noise."""
-
-    # Where a second vector moves on a faster timescale, the power at which its steps fall.
-    faster_decay: float | None = None
-
-    def __init__(self, matrix: Floats, measured: int, noisy: bool, budget: Budget) -> None:
-        self.matrix, self.measured, self.noisy, self.budget = matrix, measured, noisy, budget
-
-    def covariance(self) -> Floats:
-        """Return Γ. Like the next two, it raises `Unavailable` where that is not known."""
-        raise NotImplementedError
-
-    def drift(self) -> Floats:
-        """Return v, such that a step α shifts the mean update by αv. Dependent samples cause it."""
-        raise NotImplementedError
-
-    def start(self) -> Floats:
-        """Return Δ at the start, if the whole way from there is linear."""
-        raise NotImplementedError
-
-    @cached_property
-    def rates(self) -> np.ndarray:
-        return np.linalg.eigvals(self.matrix)
-
-    @cached_property
-    def contraction(self) -> float:
-        """κ, the least real part among A's eigenvalues; 0 if rounding hides its sign."""
-        least = float(self.rates.real.min())
-        return least if abs(least) > 1e-13 * np.abs(self.rates).max() else 0.0
-
-    def lyapunov(self, matrix: Floats, covariance: Floats) -> Floats:
-        self.budget.spend(100 * CALL + 25 * len(matrix) ** 3, "the constant")
-        return linalg.solve_continuous_lyapunov(matrix, covariance)
-
-    def measured_part(self, matrix: Floats) -> Floats:
-        return matrix[: self.measured, : self.measured]
-
-    @cached_property
-    def spread(self) -> Floats:
-        """Σ, where AΣ + ΣAᵀ = Γ: the last iterate's covariance for each unit of a small step."""
-        return self.measured_part(self.lyapunov(self.matrix, self.covariance()))
-
-    @cached_property
-    def inverse(self) -> Floats:
-        """The measured rows of A⁻¹."""
-        return np.linalg.inv(self.matrix)[: self.measured]
-
-    @cached_property
-    def variance(self) -> Floats:
-        """A⁻¹ΓA⁻ᵀ: T times the covariance of an average (Polyak and Juditsky, 1992)."""
-        return self.inverse @ self.covariance() @ self.inverse.T
-
-
-def asymptote(model: Linearisation, steps: Steps, average: str) -> Asymptote:
+def asymptote(model: Model, steps: Steps, average: str) -> Asymptote:
     """Return the limit for a stable learner whose steps fall, with time or with the horizon."""
     if not steps.converge:
         return Asymptote(0.0, reason="the steps have a bounded sum, so the error stops falling.")
@@ -129,7 +74,7 @@ def safe_scale(side: str, edge: float) -> str:
     return f"{side} {(math.ceil if side == 'above' else math.floor)(edge / unit) * unit:.3g}"
 
 
-def _harmonic(model: Linearisation, gain: float, average: str) -> Asymptote:
+def _harmonic(model: Model, gain: float, average: str) -> Asymptote:
     """The step is g/t."""
     if average == "weighted":
         return Asymptote(
@@ -152,8 +97,8 @@ def _harmonic(model: Linearisation, gain: float, average: str) -> Asymptote:
         return Asymptote(-1.0, reason=str(reason))
 
 
-def _harmonic_constant(model: Linearisation, gain: float, average: str) -> Floats:
-    matrix, noise = gain * model.matrix, gain**2 * model.covariance()
+def _harmonic_constant(model: Model, gain: float, average: str) -> Floats:
+    matrix, noise = gain * model.matrix, gain**2 * model.covariance
     size, measured = len(matrix), model.measured
     if average == "none":
         return model.measured_part(model.lyapunov(matrix - np.eye(size) / 2, noise))
@@ -168,18 +113,18 @@ def _harmonic_constant(model: Linearisation, gain: float, average: str) -> Float
     return model.measured_part(6 * joint - 4 * (lagged + lagged.T))
 
 
-def _averaged(model: Linearisation, steps: Steps, average: str) -> Asymptote:
+def _averaged(model: Model, steps: Steps, average: str) -> Asymptote:
     """The error is a variance, plus the square of two biases: from the steps and from the start."""
     scale, power = steps.scale, steps.power
     if not power and average == "weighted":
         average = "uniform"
     try:
-        drifts = bool(model.drift().any())
+        drifts = bool(model.drift.any())
     except Unavailable:
         drifts = True
     exponents = (
         -1.0,
-        -2 * (model.faster_decay or steps.decay) if drifts else -math.inf,
+        -2 * (model.update.faster_decay or steps.decay) if drifts else -math.inf,
         _start_exponent(steps, average),
     )
     exponent = round(max(exponents), 10)
@@ -193,7 +138,7 @@ def _averaged(model: Linearisation, steps: Steps, average: str) -> Asymptote:
     try:
         shift = np.zeros(len(model.matrix))
         if by_drift:
-            shift += scale * mean_step * model.drift()
+            shift += scale * mean_step * model.drift
         if by_start:
             shift += model.start() / scale
         variance = model.variance * (2 if average == "tail" else 1)

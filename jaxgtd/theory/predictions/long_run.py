@@ -49,11 +49,8 @@ def long_run_error(model: Model, steps: Steps, average: str, horizon: int) -> As
 
 
 def _constant_step(model: Model, steps: Steps, average: str, horizon: int) -> Asymptote:
-    limit_offset, mean, reasons = (
-        model.limit_offset,
-        None,
-        [_ELSEWHERE] if model.limit_offset.any() else [],
-    )
+    limit_offset, mean = model.limit_offset, None
+    reasons = [_ELSEWHERE] if limit_offset.any() else []
     if (exact := exact_moments(model, steps)) is not None:
         spread = exact.second - np.outer(exact.mean, exact.mean)
         visible = exact.mean @ exact.mean > 1e-20 * np.trace(exact.second)
@@ -66,7 +63,7 @@ def _constant_step(model: Model, steps: Steps, average: str, horizon: int) -> As
             return Asymptote(0.0 if average == "none" else np.nan, reason=str(reason))
         reasons.append(_FIRST_ORDER)
         with suppress(Unavailable):
-            mean = steps.scale * model.inverse @ model.drift()
+            mean = steps.scale * model.inverse @ model.drift
     bias = None if mean is None else limit_offset + mean
     known = limit_offset if bias is None else bias
     squared = np.outer(known, known)

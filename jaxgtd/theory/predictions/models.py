@@ -1,91 +1,146 @@
-"""A learner near its limit, in the terms that predictions are made from."""
+"""A learner near its limit, in the coordinates that its error depends on."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import linalg
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.theory.chains.chain import Chain
-from jaxgtd.theory.chains.streams import (
-    covariance_cost,
-    edge_stream,
-    long_run,
-    pair_stream,
-    require_noise,
-)
-from jaxgtd.theory.predictions.asymptotes import Linearisation
 from jaxgtd.theory.predictions.floors import StationaryMoments
-from jaxgtd.theory.predictions.moments import Process, minimal_realisation
-from jaxgtd.theory.solutions.control import Root
+from jaxgtd.theory.predictions.moments import minimal_realisation
+from jaxgtd.theory.predictions.updates import Update
 from jaxgtd.theory.solutions.solution import RANK_TOLERANCE, Solution
-from jaxgtd.theory.work import PRODUCT, Budget
+from jaxgtd.theory.work import CALL, Budget
 from jaxgtd.typing import Floats
 
-STATED, DIFFERENTIATED = "stated theory", "derivatives of the update"
-COVARIANCE = "the noise's covariance"
-_ROUNDING = 1e-10
+_PROBES = 8  # pairs of points around the limit at which the model is held to the update
 
 
-def above_rounding(errors: Floats, *sizes: Floats) -> bool:
-    """Say whether `errors` are more than the rounding of numbers as large as `sizes`."""
-    return bool(np.abs(errors).max() > _ROUNDING * max(np.abs(size).max() for size in sizes))
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Each answer is computed when it is first asked for, and is paid for from `budget`.
 
-
-class Model(Linearisation):
-    """The mean update comes at once. The noise is paid for from `budget`, when it is asked for.
-
-    Args:
-        matrix: A, over all the coordinates z, which start with the weights.
-        basis: Orthonormal columns for the part of z that counts. The first are `directions`.
-        directions: Orthonormal rows for the directions of the weights that the error measures.
-        limit: z*.
-        noise: Makes Γ, over z. None where every sample agrees on z*.
-        budget: What all further work is paid from.
+    The error is the distance to the solutions of Aθ = b. With no `solution`, it is ‖z − z*‖².
     """
 
-    source = STATED
-    wanders = False  # whether samples move θ along a set of solutions, so that it has no limit
-    first_order = True  # whether an update is the step size times a function of z and the sample
-    unbiased = False  # whether a constant step is known to leave no bias
-    is_affine = True  # whether an update that is unstable here is so everywhere
-    # By what share the real update departs from the model, among runs with steps of a given size.
-    departure: Callable[[float], float] | None = None
-    has_curve, no_curve = False, "the update is not linear."  # an exact one, or why not
-
-    def __init__(
-        self,
-        matrix: Floats,
-        basis: Floats,
-        directions: Floats,
-        limit: Floats,
-        noise: Callable[[], Floats] | None,
-        budget: Budget,
-    ) -> None:
-        super().__init__(basis.T @ matrix @ basis, len(directions), noise is not None, budget)
-        self.basis, self.directions, self.limit, self._noise = basis, directions, limit, noise
-        self.limit_offset = np.zeros(len(directions))  # z* − θ*: 0 for every built-in learner
+    update: Update
+    solution: Solution | None
+    budget: Budget
 
     @cached_property
-    def _covariance(self) -> Floats:
-        assert self._noise is not None
-        return self.basis.T @ self._noise() @ self.basis
+    def directions(self) -> Floats:
+        """Orthonormal rows for the directions of the weights that the error measures."""
+        if self.solution is None:
+            return np.eye(self.update.limit.size)
+        free, size = self.solution.free_directions, self.solution.b.size
+        if len(free) == size:
+            raise Unavailable("A is 0, so all weights are solutions.")
+        return np.linalg.svd(free)[2][len(free) :] if len(free) else np.eye(size)
 
+    @property
+    def measured(self) -> int:
+        return len(self.directions)
+
+    @cached_property
+    def basis(self) -> Floats:
+        """Orthonormal columns for the part of z that counts. The first are `directions`."""
+        return minimal_realisation(self.update.matrix[None], self.update.inputs, self.directions)
+
+    @cached_property
+    def matrix(self) -> Floats:
+        """A, in that basis."""
+        return self.basis.T @ self.update.matrix @ self.basis
+
+    @property
+    def noisy(self) -> bool:
+        return self.update.noise is not None
+
+    @cached_property
     def covariance(self) -> Floats:
-        return self._covariance
+        """Γ, in that basis."""
+        assert self.update.noise is not None
+        return self.basis.T @ self.update.noise() @ self.basis
 
+    @cached_property
+    def wanders(self) -> bool:
+        """Whether samples move θ along a set of solutions, so that it has no limit."""
+        if self.solution is None:
+            return False
+        free, moments = self.solution.free_directions, self.solution.C
+        return bool(np.trace(free @ moments @ free.T) > RANK_TOLERANCE**0.5 * np.trace(moments))
+
+    @cached_property
+    def limit_offset(self) -> Floats:
+        """z* − θ*, in the measured directions: 0 for every built-in learner."""
+        limit, solution = self.update.limit, self.solution
+        if solution is None:
+            return np.zeros(self.measured)
+        offset = self.directions @ (limit[: solution.b.size] - solution.fixed_point)
+        scale = max(np.linalg.norm(limit), 1e-6 * np.nanmax(np.abs(solution.values)))
+        return offset if np.linalg.norm(offset) > 1e-7 * scale else np.zeros(self.measured)
+
+    @cached_property
+    def rates(self) -> np.ndarray:
+        return np.linalg.eigvals(self.matrix)
+
+    @cached_property
+    def contraction(self) -> float:
+        """κ, the least real part among A's eigenvalues; 0 if rounding hides its sign."""
+        least = float(self.rates.real.min())
+        return least if abs(least) > 1e-13 * np.abs(self.rates).max() else 0.0
+
+    def lyapunov(self, matrix: Floats, covariance: Floats) -> Floats:
+        self.budget.spend(100 * CALL + 25 * len(matrix) ** 3, "the constant")
+        return linalg.solve_continuous_lyapunov(matrix, covariance)
+
+    def measured_part(self, matrix: Floats) -> Floats:
+        return matrix[: self.measured, : self.measured]
+
+    @cached_property
+    def spread(self) -> Floats:
+        """Σ, where AΣ + ΣAᵀ = Γ: the last iterate's covariance for each unit of a small step."""
+        return self.measured_part(self.lyapunov(self.matrix, self.covariance))
+
+    @cached_property
+    def inverse(self) -> Floats:
+        """The measured rows of A⁻¹."""
+        return np.linalg.inv(self.matrix)[: self.measured]
+
+    @cached_property
+    def variance(self) -> Floats:
+        """A⁻¹ΓA⁻ᵀ: T times the covariance of an average (Polyak and Juditsky, 1992)."""
+        return self.inverse @ self.covariance @ self.inverse.T
+
+    def departure(self, size: float) -> float:
+        """Return by what share the real update differs from the model, where steps leave runs."""
+        if self.update.departure is None or not self.noisy or self.wanders:
+            return 0.0
+        spreads, axes = np.linalg.eigh(size * self.lyapunov(self.matrix, self.covariance))
+        draws = np.random.RandomState(0).standard_normal((_PROBES, spreads.size))
+        offsets = np.vstack([draws, -draws]) * np.sqrt(spreads.clip(0)) @ axes.T
+        to_weights = self.inverse @ self.basis.T
+        shifts, share = self.update.departure(offsets @ self.basis.T, size, to_weights)
+        in_mean = np.linalg.norm(shifts) / np.linalg.norm(offsets[:, : self.measured])
+        return float(np.max([in_mean, share]))
+
+    # A `LinearModel` knows more of the rest.
+
+    @cached_property
     def drift(self) -> Floats:
-        if self.unbiased:
+        """v, such that a step α shifts the mean update by αv. Dependent samples cause it."""
+        if self.update.unbiased:
             return np.zeros(len(self.matrix))
         raise Unavailable("the bias that the steps leave in this learner is not known.")
 
     def start(self) -> Floats:
+        """Return z − z* at the start, if the whole way from there is linear."""
         raise Unavailable("the bias that the start leaves in this learner's average is not known.")
 
     def step_limits(self) -> tuple[float, float]:
         """Return a step below which the mean update is stable, and one above which it is not."""
-        if not self.first_order:
+        if not self.update.first_order:
             return math.nan, math.inf
         limit = float((2 * self.rates.real / np.abs(self.rates) ** 2).min())
         return limit, limit
@@ -94,126 +149,6 @@ class Model(Linearisation):
         """Return [step, mode] factors by which steps of these sizes multiply the mean."""
         return np.abs(1 - np.outer(sizes, self.rates))
 
-    def withhold_curve(self, reason: str) -> None:
-        self.has_curve, self.no_curve = False, reason
-
-    # A `LinearModel` knows the rest.
-
-    @property
-    def process(self) -> Process:
-        raise Unavailable(self.no_curve)
-
     def stationary(self, size: float) -> StationaryMoments | None:
-        raise Unavailable(self.no_curve)
-
-    def is_stable(self, size: float) -> bool:
-        raise Unavailable(self.no_curve)
-
-    def stable_step(self, unstable: float) -> float:
-        raise Unavailable(self.no_curve)
-
-    def reach(self, total: float, squares: float) -> float:
-        return math.inf
-
-    def release(self) -> None:
-        """Let go of the large arrays that a test of stability made."""
-
-
-class FixedPointModel(Model):
-    """A learner that is measured by its distance to the solutions of Aθ = b.
-
-    Updates can add the rows of `inputs` to z.
-    """
-
-    def __init__(
-        self,
-        matrix: Floats,
-        inputs: Floats,
-        limit: Floats,
-        noise: Callable[[], Floats] | None,
-        solution: Solution,
-        budget: Budget,
-    ) -> None:
-        free, size = solution.free_directions, solution.b.size
-        if len(free) == size:
-            raise Unavailable("A is 0, so all weights are solutions.")
-        directions = np.linalg.svd(free)[2][len(free) :] if len(free) else np.eye(size)
-        basis = minimal_realisation(matrix[None], inputs, directions)
-        super().__init__(matrix, basis, directions, limit, noise, budget)
-        self.solution, moments = solution, solution.C
-        self.wanders = np.trace(free @ moments @ free.T) > RANK_TOLERANCE**0.5 * np.trace(moments)
-        limit_offset, scale = (
-            directions @ (limit[:size] - solution.fixed_point),
-            np.abs(solution.values),
-        )
-        if np.linalg.norm(limit_offset) > 1e-7 * max(
-            np.linalg.norm(limit), 1e-6 * np.nanmax(scale)
-        ):
-            self.limit_offset = limit_offset
-
-
-def control_model(root: Root, bootstrap: str, budget: Budget) -> Model:
-    """Return SARSA, Expected SARSA or Q-learning. A holds the policy's response to the weights."""
-    if root.jacobian is None:
-        raise Unavailable("the mean update's matrix is too large for the work limit.")
-    chain, size = root.chain, root.weights.size
-    problem, edges = chain.problem, chain.problem.edges
-    values = problem.action_features @ root.weights
-    ahead = values if bootstrap == "sampled" else (root.judged * values).sum(1, keepdims=True)
-    # [edge, next action], or [edge, 1] where the next action does not matter.
-    errors = (edges.reward - values[edges.state, edges.action])[:, None]
-    errors = errors + problem.edge_discounts[:, None] * ahead[edges.next_state]
-
-    def noise() -> Floats:
-        cost = covariance_cost(errors.size, problem.states * errors.shape[1], size)
-        budget.spend(cost, COVARIANCE, errors.size * size)
-        if bootstrap == "sampled":
-            stream, edge, action = pair_stream(chain)
-        else:
-            stream, edge = edge_stream(chain, False, 0.0)
-            kept = np.flatnonzero(stream.distribution)
-            stream, edge, action = stream.only(kept), edge[kept], 0 * kept
-        features = problem.action_features[edges.state[edge], edges.action[edge]]
-        return long_run(stream, errors[edge, action, None] * features)
-
-    taken = chain.policy[edges.next_state] > 0 if bootstrap == "sampled" else True
-    moving = np.count_nonzero(problem.action_features, axis=2)[edges.state, edges.action, None] > 0
-    noisy = above_rounding(
-        (errors * taken * moving)[chain.edge_distribution > 0], values, edges.reward
-    )
-    inputs = np.zeros((0, size))
-    return FixedPointModel(
-        -root.jacobian, inputs, root.weights, noise if noisy else None, root.solution, budget
-    )
-
-
-def saddle_model(
-    matrix: Floats,
-    limit: Floats,
-    updates: Floats,
-    chain: Chain,
-    independent: bool,
-    hold: float,
-    budget: Budget,
-) -> Model:
-    """Return a learner on a saddle problem, given each recurrent state's update at the limit."""
-
-    def noise() -> Floats:
-        # A sample is a state here, and dense chains are usual, so the edges are never listed.
-        states = chain.recurrent
-        distribution, ahead = chain.stationary[states], updates
-        if not independent:
-            budget.spend(PRODUCT * states.size**3, COVARIANCE)
-            ahead = np.linalg.solve(
-                np.eye(states.size) - chain.matrix(states) + distribution, updates
-            )
-        half = (distribution[:, None] * updates).T @ (ahead / (1 - hold) - updates / 2)
-        return require_noise(half + half.T, float(distribution @ (updates**2).sum(axis=1)))
-
-    noisy, identity = above_rounding(updates, matrix @ limit), np.eye(limit.size)
-    model = Model(matrix, identity, identity, limit, noise if noisy else None, budget)
-    model.unbiased, model.no_curve = (
-        independent and not hold,
-        "it is not computed for a saddle problem.",
-    )
-    return model
+        """Return the limits under a constant step, or None if it is unstable in mean square."""
+        raise Unavailable(self.update.no_curve)

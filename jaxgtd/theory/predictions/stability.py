@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgtd.errors import Unavailable
 from jaxgtd.theory.predictions.asymptotes import safe_scale
+from jaxgtd.theory.predictions.linear_model import LinearModel
 from jaxgtd.theory.predictions.models import Model
 from jaxgtd.theory.schedules import PowerLaw, Steps
 
@@ -48,7 +49,7 @@ def cautions(
 
     if model.contraction < 0:
         return [caution("the mean update is unstable at every step size", diverges=True)]
-    if not steps.decay and not model.wanders:
+    if isinstance(model, LinearModel) and not steps.decay and not model.wanders:
         # Where it can be afforded this test is exact, and the one of the mean is not needed.
         with suppress(Unavailable):
             if model.is_stable(steps.scale):

@@ -82,11 +82,9 @@ class TabularControl:
     def _greedy(self, values: Floats) -> Floats:
         return best_actions(values, self.problem.allowed, 10 * _TIE * np.abs(values).max())
 
-    def root(self, policy: TablePolicy, greedy: bool) -> Root:
-        """Return the limit of Q-learning if `greedy`, and otherwise of SARSA."""
+    def root(self, values: Floats, chain: Chain, greedy: bool) -> Root:
+        """Return the limit at these values: Q-learning's if `greedy`, and otherwise SARSA's."""
         problem, (states, actions) = self.problem, self.problem.allowed.shape
-        values = self.optimal_values() if greedy else self.own_values(policy)
-        chain = Chain(problem, policy(values))
         judged = self._greedy(values) if greedy else chain.policy
 
         def ahead() -> sparse.sparray:

@@ -1,0 +1,212 @@
+"""The exact answers of policy evaluation, and what control shares with them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import numpy as np
+
+from jaxgtd import limits
+from jaxgtd.errors import InputError, Unavailable, is_ours, located, optional, users_code
+from jaxgtd.experiments.base import Entries, Exact, FixedPoints
+from jaxgtd.experiments.linearising.samples import FixedSamples, transitions
+from jaxgtd.experiments.linearising.stated import linear_update
+from jaxgtd.experiments.parts import shared_by
+from jaxgtd.metrics.base import Reference
+from jaxgtd.problems.finite import FiniteProblem, finite_problem
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.predictions.updates import Update
+from jaxgtd.theory.schedules import Timescales
+from jaxgtd.theory.solutions.evaluation import solve_evaluation
+from jaxgtd.theory.solutions.saddle import SaddleSolution
+from jaxgtd.theory.solutions.solution import NO_FIXED_POINT, Game, Solution, squared_norms
+from jaxgtd.theory.work import Budget
+from jaxgtd.typing import Floats, Ints
+
+
+class ExactValues(Exact):
+    """What is known of any learner of linear values in an MDP."""
+
+    @shared_by(lambda self: self.task)
+    def finite(self) -> FiniteProblem:
+        """Return the problem itself, or the quadrature of a continuous one."""
+        problem, discretise = self.task.problem, self.task.traits.discretise
+        if isinstance(problem, FiniteProblem):
+            return problem
+        if discretise is None:
+            raise Unavailable(f"{type(problem).__name__} has no exact solution.")
+        with users_code("discretise", not is_ours(problem)):
+            found = discretise()
+            return found if isinstance(found, FiniteProblem) else finite_problem(**found)
+
+    @shared_by(lambda self: self.task)
+    def chain(self) -> Chain:
+        return Chain(self.finite(), self.finite().behaviour)
+
+    def chain_at_limit(self) -> Chain:
+        """Return the chain under which the first solution's errors are weighed."""
+        return self.chain()
+
+    @contextmanager
+    def solving(self) -> Iterator[None]:
+        """Name the problem's file in a fault that shows only when it is solved."""
+        try:
+            yield
+        except Unavailable:
+            raise
+        except InputError:
+            with located(self.task.section.get("file", "[problem]")):
+                raise
+
+    @property
+    def solution(self) -> Solution:
+        return cast(Solution, self.fixed_points().solutions[0])
+
+    def solvable(self) -> Solution:
+        """Return the solution, if it has a fixed point."""
+        if self.solution.doubt == NO_FIXED_POINT:
+            raise Unavailable(NO_FIXED_POINT)
+        return self.solution
+
+    def references(self, error: str) -> Sequence[Reference]:
+        if (
+            error == "value_error"
+            and np.isnan(self.solution.values[self.solution.stationary > 0]).any()
+        ):
+            raise Unavailable(
+                "with discount 1 the target's episodes may never end, so it has no value."
+            )
+        return super().references(error)
+
+    def game(self, error: str, solution: Reference) -> Game | SaddleSolution:
+        name, traits = self.algorithm.name, self.traits
+        if not traits.has_auxiliary_matrix:
+            return super().game(error, solution)
+        if error == "gap" and not traits.seeks_saddle_point:
+            raise Unavailable(f"{name} does not seek a saddle point.")
+        if error == "gap" and traits.radius is None:
+            raise Unavailable("it is infinite without a ball: set the algorithm's radius.")
+        if self.experiment.features > limits.FEATURES:
+            raise Unavailable(f"it needs a dense matrix, so at most {limits.FEATURES:,} features.")
+        assert isinstance(solution, Solution)
+        return self._game(solution)
+
+    @shared_by(lambda self, solution: (self.algorithm, solution))
+    def _game(self, solution: Solution) -> Game:
+        learner = self.algorithm.learner
+        with users_code(f"{self.algorithm.name}.auxiliary_matrix", not is_ours(learner)):
+            return Game(solution, learner.auxiliary_matrix(solution.C), self.traits.radius)
+
+    def notes(self) -> list[str]:
+        notes = []
+        if hint := self.task.traits.terminal_hint:
+            notes.append(
+                f"a run that reaches state {self.task.problem.absorbing[0]} stays there for ever, "
+                f"and the errors count only the states that go on being visited.{hint}"
+            )
+        if (found := optional(self.fixed_points)) is None:
+            return notes
+        solutions, chain = cast(Sequence[Solution], found.solutions), self.chain_at_limit()
+        notes += [solution.doubt for solution in solutions if solution.doubt]
+        passing = np.setdiff1d(chain.reachable, chain.recurrent)
+        if passing.size and not hint and self._ignores_weights_of(passing):
+            notes.append(
+                f"runs leave {passing.size:,} of the states for good, such as state {passing[0]}, "
+                "so their weights are not learnt and the errors leave them out. If episodes end, "
+                "list the last states under `terminal`."
+            )
+        norm = min(math.hypot(*solution.fixed_point) for solution in solutions)
+        if (radius := self.traits.radius) is not None and norm > radius:
+            notes.append(
+                f"the fixed point has norm {norm:.3g}, outside the ball of radius {radius:g}, so "
+                "the error cannot vanish."
+            )
+        return notes
+
+    def _ignores_weights_of(self, states: np.ndarray) -> bool:
+        problem = self.finite()
+        if problem.is_tabular(self.traits.acts):
+            return True
+        features = (problem.action_features if self.traits.acts else problem.features)[states]
+        return bool((np.abs(features @ self.solution.free_directions.T) > 1e-8).any())
+
+    def looked_ahead(self, values: Floats) -> tuple[Floats, Ints]:
+        """Return the value that an update looks ahead to in each state, and each edge's own row."""
+        return values, self.finite().edges.state
+
+    @shared_by(lambda self: (self.task, self.solved_as))
+    def relative_update(self) -> float:
+        if (solution := optional(self.solvable)) is None:
+            return super().relative_update()
+        chain, values = self.chain_at_limit(), solution.predictions(solution.fixed_point)
+        edges, (ahead, rows) = chain.problem.edges, self.looked_ahead(values)
+        errors = (
+            edges.reward + chain.problem.edge_discounts * ahead[edges.next_state] - values[rows]
+        )
+        update = chain.edge_distribution @ (errors**2 * solution.feature_squares()[rows])
+        size = squared_norms(solution.fixed_point)
+        return float(np.sqrt(update / size)) if size else np.inf
+
+    def entries(self) -> Entries:
+        def small() -> Solution:
+            if self.experiment.features > limits.FEATURES:
+                raise Unavailable(f"it is given for at most {limits.FEATURES:,} features.")
+            return self.solution
+
+        return {
+            "stationary": lambda: self.chain().stationary,
+            "values": lambda: self.solution.values,
+            "fixed_point": lambda: self.solvable().fixed_point,
+            "A": lambda: small().A,
+            "b": lambda: self.solution.b,
+            "C": lambda: small().C,
+            "free_directions": lambda: self.solution.free_count,
+        }
+
+    def clearance(self, limit: Floats) -> float:
+        if (radius := self.traits.radius) is None:
+            return np.inf
+        weights, rest = limit[: self.experiment.features], limit[self.experiment.features :]
+        # Along the set of solutions the weights stay where they began.
+        free = self.solution.free_directions
+        weights = weights + free @ (self.experiment.initial_weights - weights) @ free
+        norm = float(max(np.linalg.norm(weights), np.linalg.norm(rest)))
+        if norm >= radius * (1 - 1e-9):
+            raise Unavailable(
+                f"the projection is active at the limit, whose norm is {norm:.3g}: the radius is "
+                f"{radius:g}."
+            )
+        return radius - norm
+
+
+class ExactEvaluation(ExactValues):
+    @property
+    def no_curve(self) -> str:  # type: ignore[override]
+        # A built-in's quadrature is exact to rounding. A user's may give the limit alone.
+        is_exact = isinstance(self.task.problem, FiniteProblem) or is_ours(self.task.problem)
+        return "" if is_exact else "a discretised problem gives only the limit."
+
+    @shared_by(lambda self: (self.task, self.traits.trace_decay, self.traits.emphatic))
+    def fixed_points(self) -> FixedPoints:
+        with self.solving():
+            solution = solve_evaluation(self.chain(), self.traits.trace_decay, self.traits.emphatic)
+        return FixedPoints([solution])
+
+    def check_predictable(self, timescales: Timescales) -> None:
+        if self.traits.emphatic:
+            raise Unavailable("with emphasis an update depends on all the samples before it.")
+        self.solvable()
+
+    def stated_update(self, timescales: Timescales, budget: Budget) -> Update | None:
+        theory = self.traits.theory
+        if (
+            not (theory.linear_form or theory.has_sample_matrices)
+            or self.traits.optimizer is not None
+        ):
+            return None
+        return linear_update(self.experiment, self.solution, timescales, budget)
+
+    def samples(self) -> FixedSamples:
+        count = self.finite().edges.state.size
+        return FixedSamples(count, lambda: transitions(self.chain(), self.experiment.sampling))

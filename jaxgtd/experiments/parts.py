@@ -1,0 +1,105 @@
+"""What an experiment is made of, and how a sweep's experiments share their answers."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+from jaxgtd.algorithms import StepSize
+from jaxgtd.algorithms.traits import Traits
+from jaxgtd.engines import jax_state
+from jaxgtd.errors import Unavailable
+from jaxgtd.kernels.parameters import members
+from jaxgtd.problems.traits import ProblemTraits
+from jaxgtd.typing import Floats
+from jaxgtd.values import read_members
+
+AVERAGES = ("none", "weighted", "uniform", "tail")
+
+Answer = TypeVar("Answer")
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+class Shared:
+    """The answers that a sweep's experiments have in common, each computed once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, object] = {}
+        self.flags = jax_state.flags()  # as they were where the sweep was asked for
+
+    def once(self, key: Hashable, compute: Callable[[], Answer]) -> Answer:
+        if key not in self._known:
+            try:
+                self._known[key] = compute()
+            except Unavailable as reason:
+                self._known[key] = reason
+        if isinstance(self._known[key], Unavailable):
+            raise Unavailable(str(self._known[key]))
+        return cast(Answer, self._known[key])
+
+
+def shared_by(key: Callable[..., Hashable]) -> Callable[[Function], Function]:
+    """Compute a function once in a sweep for each `key(its arguments)`.
+
+    Its first argument is an experiment, or anything else that has the sweep's `shared`.
+    """
+
+    def decorate(compute: Function) -> Function:
+        @functools.wraps(compute)
+        def once(owner: Any, *more: object) -> object:
+            return owner.shared.once((compute, key(owner, *more)), lambda: compute(owner, *more))
+
+        return cast(Function, once)
+
+    return decorate
+
+
+@dataclass(frozen=True, eq=False)
+class Algorithm:
+    """A learner or a recursion, with the settings that every one has."""
+
+    learner: Any
+    section: str  # "algorithm" or "recursion"
+    traits: Traits
+    average: str = "none"
+    initial_weights: Floats | None = None
+    given: frozenset[str] = frozenset()  # the settings that the sweep states
+
+    @property
+    def name(self) -> str:
+        return type(self.learner).__name__
+
+    @functools.cached_property
+    def schedules(self) -> dict[str, StepSize]:
+        """The fields that hold a step size of their own."""
+        own, names = members(self.learner), (f.name for f in dataclasses.fields(self.learner))
+        return {name: own[name] for name in names if isinstance(own[name], StepSize)}
+
+    @property
+    def changing_fields(self) -> list[str]:
+        """The fields that follow a schedule, but for the second step size, which theory knows."""
+        return [name for name in self.schedules if name != "second_step_size"]
+
+    def for_horizon(self, steps: int) -> "Algorithm":
+        """Return the algorithm with the horizon's factor moved into its own schedules."""
+        tuned = {k: v.for_horizon(steps) for k, v in self.schedules.items() if v.horizon_power}
+        if not tuned:
+            return self
+        second = tuned.get("second_step_size", self.traits.second_step_size)
+        traits = dataclasses.replace(self.traits, second_step_size=second)
+        learner = dataclasses.replace(self.learner, **tuned)
+        return dataclasses.replace(self, learner=learner, traits=traits)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A problem, with the θ* that the user gives for it, if any."""
+
+    problem: Any  # None for a recursion that needs none
+    fixed_point: Floats | None = None
+    section: dict[str, object] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def traits(self) -> ProblemTraits:
+        return ProblemTraits(**read_members(ProblemTraits, self.problem))

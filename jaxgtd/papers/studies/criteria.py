@@ -1,0 +1,203 @@
+"""The kinds of criterion that a claim is judged by.
+
+Each takes errors over (axes..., seed, step), must hold in every cell, and has three answers: a
+claim is supported when the whole 95% interval meets the criterion, and not supported when none of
+it does. A diverged run counts against the claim.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from jaxgtd import analysis
+from jaxgtd.analysis.cells import as_errors, at, describe, indices, labels_of
+from jaxgtd.analysis.references import as_reference
+from jaxgtd.papers.studies.study import INCONCLUSIVE, MEASURED, NOT_SUPPORTED, SUPPORTED, Finding
+
+_VERDICTS = {"pass": SUPPORTED, "fail": NOT_SUPPORTED, "inconclusive": INCONCLUSIVE}
+_WORST_FIRST = (NOT_SUPPORTED, INCONCLUSIVE, SUPPORTED)
+
+
+class Judgement(NamedTuple):
+    """A verdict, with the number that decided it."""
+
+    verdict: str
+    measured: float
+    interval: tuple[float, float]
+    details: tuple[str, ...] = ()
+    margin: float = math.inf  # how far inside the criterion the interval lies: the least is shown
+
+    def named(self, label: str) -> "Judgement":
+        """Return the same judgement with `label` before each detail."""
+        lead = f"{label}: " if label else ""
+        return self._replace(details=tuple(lead + detail for detail in self.details))
+
+    def finding(self, id: str, *, details: Iterable[str] = (), **words: Any) -> Finding:
+        """Complete a finding with its claim, criterion, expected, quantity, figure and sweeps."""
+        numbers: dict[str, Any] = {"measured": self.measured, "interval": self.interval}
+        return Finding(
+            id, verdict=self.verdict, details=(*self.details, *details), **numbers, **words
+        )
+
+
+def all_of(judgements: Iterable[Judgement]) -> Judgement:
+    """Return the worst verdict, with the number nearest to failing and everyone's details."""
+    each = list(judgements)
+    worst = min(each, key=lambda one: (_WORST_FIRST.index(one.verdict), one.margin))
+    return worst._replace(details=tuple(detail for one in each for detail in one.details))
+
+
+def together(first: Judgement, *others: Judgement) -> Judgement:
+    """Return the worst verdict and all the details, with the number that `first` measures."""
+    worst = all_of([first, *others])
+    return first._replace(verdict=worst.verdict, details=worst.details)
+
+
+def within(
+    value: float, low: float, high: float, least: float = -math.inf, most: float = math.inf
+) -> Judgement:
+    """Judge whether a number with the interval `low` to `high` lies from `least` to `most`."""
+    value, low, high = float(value), float(low), float(high)
+    verdict = SUPPORTED if least <= low and high <= most else INCONCLUSIVE
+    verdict = NOT_SUPPORTED if high < least or low > most else verdict
+    return Judgement(verdict, value, (low, high), (), _margin(low, high, least, most))
+
+
+def _margin(low: float, high: float, least: float, most: float) -> float:
+    return float(np.nan_to_num(np.fmin(low - least, most - high), nan=-math.inf))
+
+
+def _cells(errors: xr.DataArray) -> Iterable[tuple[dict[str, int], str]]:
+    return zip(indices(errors), map(describe, labels_of(errors)), strict=True)
+
+
+def _rates(errors: xr.DataArray, rates: xr.Dataset, least: float, most: float) -> Judgement:
+    cells = []
+    for index, label in _cells(errors):
+        verdict, value, low, high, reason = (
+            at(rates[name], index).item()
+            for name in ("verdict", "exponent", "low", "high", "reason")
+        )
+        margin = _margin(low, high, least, most)
+        cells.append(
+            Judgement(_VERDICTS[verdict], value, (low, high), (reason,), margin).named(label)
+        )
+    return all_of(cells)
+
+
+def log_slope(steps: np.ndarray, curves: np.ndarray) -> np.ndarray:
+    """Return the least-squares slope of log `curves`, along their last axis, on log `steps`."""
+    centred = np.log(steps) - np.log(steps).mean()
+    return np.log(curves) @ centred / (centred @ centred)
+
+
+def measured_exponent(rate: xr.Dataset, details: Iterable[str]) -> Judgement:
+    """Return one cell's fit as a measurement, with nothing to judge."""
+    interval = rate["low"].item(), rate["high"].item()
+    return Judgement(MEASURED, rate["exponent"].item(), interval, tuple(details))
+
+
+def exponent_in_mixing_time(
+    errors: xr.DataArray, bound: xr.DataArray, name: str, stated: float
+) -> Judgement:
+    """Measure how the errors grow with the mixing time τ, beside a bound that has τ^`stated`."""
+    rate, times = analysis.fit_rate(errors, against="mixing_time"), errors["mixing_time"].values
+    detail = (
+        f"From τ = {times[0]:g} to {times[-1]:g} the error goes as τ^{rate.exponent.item():.2f}."
+        f" The highest power in {name} is τ^{stated:g}, and its value here goes as"
+        f" τ^{log_slope(times, bound.values):z.2f}."
+    )
+    if rate["bending"].item():
+        detail += " The error's curve bends, so one exponent only sums it up."
+    return measured_exponent(rate, [detail])
+
+
+def has_exponent(
+    errors: Any, exponent: float, *, tolerance: float = 0.1, window: Any = None
+) -> Judgement:
+    """Judge whether the mean falls as T^`exponent`. It measures the exponent."""
+    errors = as_errors(errors)
+    rates = analysis.judge_rate(errors, exponent=exponent, tolerance=tolerance, window=window)
+    return _rates(errors, rates, exponent - tolerance, exponent + tolerance)
+
+
+def stays_bounded(
+    errors: Any, reference: Any, *, tolerance: float = 0.1, window: Any = None
+) -> Judgement:
+    """Judge whether mean / `reference` grows more slowly than T^`tolerance`. It measures the slope.
+
+    `reference` is an exponent, a function of T or a `DataArray`.
+    """
+    errors = as_errors(errors)
+    rates = analysis.judge_rate(errors, at_most=reference, tolerance=tolerance, window=window)
+    return _rates(errors, rates, -math.inf, tolerance)
+
+
+def lies_under(
+    errors: Any, bound: Any, *, largest: Any = math.inf, level: float | None = None
+) -> Judgement:
+    """Judge whether the mean, or the quantile at `level`, is under `bound` wherever that is given.
+
+    It measures how many times looser the bound is where it is tightest. The details say where it
+    is vacuous: at or above `largest`, the greatest possible error, a number or a `DataArray`.
+    """
+    errors = as_errors(errors)
+    if level is None:
+        band = analysis.mean_curve(errors).rename(mean="value")
+    else:
+        band = analysis.quantiles(errors, level).isel(level=0).rename(quantile="value")
+    bounds, steps, cells = as_reference(bound, errors, "bound"), errors["step"].values, []
+    for index, label in _cells(errors):
+        curve = np.broadcast_to(at(bounds, index), steps.shape)
+        given = np.flatnonzero(np.isfinite(curve))
+        if not given.size:
+            detail = "The bound is given at no checkpoint."
+            cells.append(Judgement(INCONCLUSIVE, math.nan, (math.nan,) * 2, (detail,)).named(label))
+            continue
+        value, high, low = (at(band[name], index) for name in ("value", "high", "low"))
+        # An infinite mean has no interval, and is above any bound.
+        ends = np.where(np.isinf(value), np.inf, np.maximum([value, high, low], 0))
+        with np.errstate(divide="ignore"):
+            looser = curve / ends
+        worst = all_of(within(x, a, b, least=1.0) for x, a, b in looser.T[given])
+        ceiling = np.broadcast_to(at(xr.DataArray(largest), index), steps.shape)
+        vacuous, last = int((curve[given] >= ceiling[given]).sum()), given[-1]
+        detail = (
+            f"The bound is {np.min(looser[0, given]):,.3g} to {np.max(looser[0, given]):,.3g} times"
+            f" the {'mean' if level is None else f'{level:g} quantile'}. At step {steps[last]:,.0f}"
+            f" it is {curve[last]:.3g}, against {value[last]:.3g}."
+        )
+        if np.isfinite(ceiling[last]):
+            detail += (
+                f" No error can exceed {ceiling[last]:.3g}, so it is vacuous at {vacuous} of"
+                f" {given.size} checkpoints."
+            )
+        cells.append(worst._replace(details=(detail,)).named(label))
+    return all_of(cells)
+
+
+def increasing(cells: Mapping[str, xr.DataArray], *, factor: float = 1.0) -> Judgement:
+    """Judge whether each cell's last mean exceeds `factor` times the one before, seed by seed.
+
+    It measures the least ratio of two neighbours.
+    """
+    pairs = []
+    for (lower, first), (higher, second) in itertools.pairwise(cells.items()):
+        first, second = (
+            errors.reset_coords(drop=True).isel(step=[-1]) for errors in (first, second)
+        )
+        compared = analysis.compare(second, first)
+        for index, label in _cells(second):
+            ratio, low, high = (
+                at(compared[name], index).item() for name in ("ratio", "ratio_low", "ratio_high")
+            )
+            one = within(ratio, low, high, least=factor)
+            detail = f"{higher} / {lower} is {ratio:.3g} ({low:.3g} to {high:.3g})."
+            if diverged := at(compared["diverged"], index).item():
+                one, detail = one._replace(verdict=NOT_SUPPORTED), f"{diverged:,} runs diverged."
+            pairs.append(one._replace(details=(detail,)).named(label))
+    return all_of(pairs)

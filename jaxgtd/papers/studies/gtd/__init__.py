@@ -1,0 +1,13 @@
+"""The claims of Wang et al. (2017) about GTD and GTD2 under Markov sampling."""
+
+from jaxgtd.papers.studies.gtd import bounds, convergence, features, mixing, rates, replay
+
+CHECKS = (
+    convergence.check_convergence,
+    rates.check_rates,
+    bounds.check_gap_bounds,
+    bounds.check_error_order,
+    mixing.check_mixing,
+    replay.check_replay,
+    features.check_features,
+)

@@ -1,0 +1,152 @@
+"""Claims 4 and 5: Lemma 1, Theorem 1, Proposition 1, and the order of Theorem 2."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+import jaxgtd
+from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies.criteria import Judgement, all_of, lies_under, within
+from jaxgtd.papers.studies.gtd import figures
+from jaxgtd.papers.studies.gtd.rates import is_of_order
+from jaxgtd.papers.studies.gtd.runs import LEVEL, RunsOfSchedule, schedules, with_constants
+from jaxgtd.papers.studies.study import NOT_SUPPORTED, SUPPORTED, Finding, Study
+
+THEOREM_2 = "bound_estimation_error_wang_theorem_2"
+
+
+def _under(found: list[RunsOfSchedule], name: str, level: float | None) -> tuple[Judgement, str]:
+    judged, counts = [], []
+    for label, _, runs in found:
+        bound, largest = runs[f"bound_gap_{name}"], runs[f"{name}_largest_error"]
+        judged.append(lies_under(runs["gap"], bound, largest=largest, level=level).named(label))
+        counts.append((int((bound >= largest).sum()), int(bound.notnull().sum())))
+    vacuous, given = map(sum, zip(*counts, strict=True))
+    return all_of(judged), f"It is vacuous at {vacuous:,} of {given:,} checkpoints in all."
+
+
+def _gap_figure(found: list[RunsOfSchedule]) -> Figure:
+    figure, axes = figures.panels(1, 3, sharey=True)
+    blue, red = figures.COLOURS[:2]
+    for (name, _, runs), ax in zip(found, axes, strict=True):
+        cell = runs.sel(algorithm="gtd2").isel(off_policy=1)
+        figures.draw_mean(ax, cell["gap"], blue, label="mean gap")
+        figures.draw(
+            ax, cell["bound_gap_wang_lemma_1"], color=blue, linestyle="--", label="Lemma 1"
+        )
+        figures.draw(
+            ax, cell["gap"].quantile(LEVEL, "seed"), color=red, label=f"{LEVEL:.0%} quantile"
+        )
+        theorem = cell["bound_gap_wang_theorem_1"]
+        figures.draw(ax, theorem, color=red, linestyle="--", label="Theorem 1")
+        largest = float(cell["wang_lemma_1_largest_error"])
+        ax.axhline(largest, color="0.2", linestyle=":", label="no gap is greater")
+        ax.set_title(f"GTD2 off policy, α = {name}", size=figures.FONT)
+        ax.set_xlabel("horizon" if name == "c/√T" else "updates")
+    return with_one_legend(figure)
+
+
+def _proposition(study: Study) -> Finding:
+    sweep, judged = study.sweep("features"), []
+    sweep["sweep"] = sweep.pop("cases")["norm"]["sweep"]
+    figure, axes = figures.panels(1, 2)
+    for name, colour in zip(("GTD", "GTD2"), figures.COLOURS, strict=False):
+        found = jaxgtd.bounds(sweep | {"algorithm": sweep["algorithm"] | {"name": name}})
+        norms = found["feature_scale"].values
+        for ax, shown, key in zip(axes, ("L₁", "L₂"), ("L1", "L2"), strict=True):
+            true = found[f"wang_lemma_1_{key}"].values
+            printed = found[f"wang_lemma_1_proposition_1_{key}"].values
+            ax.plot(norms, true, "o-", color=colour, label=f"{name}, exact")
+            ax.plot(norms, printed, "--", color=colour, label=f"{name}, Proposition 1")
+            ax.set(xlabel="the features' norm", ylabel=shown)
+            least = int(np.argmin(printed / true))
+            ratio = printed[least] / true[least]
+            detail = (
+                f"{name}'s {shown} is {true[least]:.3g} at norm {norms[least]:g}, where"
+                f" Proposition 1 gives {printed[least]:.3g}."
+            )
+            judged.append(within(ratio, ratio, ratio, least=1.0)._replace(details=(detail,)))
+    return all_of(judged).finding(
+        "gtd-4c",
+        claim="Proposition 1 bounds the Lipschitz constants L₁ and L₂.",
+        criterion="It is at least the exact constant, at every norm of the features.",
+        expected=NOT_SUPPORTED,
+        quantity="the least ratio to the exact constant",
+        figure=study.save(with_one_legend(figure), "constants"),
+        sweeps=("features",),
+    )
+
+
+def check_gap_bounds(study: Study) -> list[Finding]:
+    found = schedules(study)
+    figure = study.save(_gap_figure(found), "bounds")
+    experiment = with_constants(study, "experiment").isel(replay=0, drop=True)
+    # It has too few seeds to put an upper end on a high quantile, so it tests only the mean.
+    with_experiment = [*found, RunsOfSchedule("The paper's experiment", "experiment", experiment)]
+    findings = []
+    for id, name, bound, level, what in (
+        ("gtd-4a", "Lemma 1", "wang_lemma_1", None, "mean gap"),
+        ("gtd-4b", "Theorem 1", "wang_theorem_1", LEVEL, f"gap's {LEVEL:g} quantile"),
+    ):
+        tested = with_experiment if level is None else found
+        judged, vacuous = _under(tested, bound, level)
+        findings.append(
+            judged._replace(details=(vacuous, *judged.details)).finding(
+                id,
+                claim=f"The {what} lies under {name}.",
+                criterion="Its whole 95% interval is under the bound, at every checkpoint.",
+                expected=SUPPORTED,
+                quantity="times looser, where tightest",
+                figure=figure,
+                sweeps=tuple(dict.fromkeys(one.sweep for one in tested)),
+            )
+        )
+    return [*findings, _proposition(study)]
+
+
+def _error_figure(found: list[RunsOfSchedule]) -> Figure:
+    figure, axes = figures.panels(1, 3, sharey=True)
+    for (name, _, runs), ax in zip(found, axes, strict=True):
+        for cell, style in figures.learners(runs):
+            figures.draw_mean(ax, cell["estimation_error"], **style)
+            figures.draw(ax, cell[THEOREM_2], **figures.GUIDE | {"color": style["color"]})
+        ax.set_title(f"α = {name}", size=figures.FONT)
+        ax.set_xlabel("horizon" if name == "c/√T" else "updates")
+    axes[0].set_ylabel("mean estimation error")
+    axes[0].plot([], [], label="Theorem 2's order", **figures.GUIDE)
+    return with_one_legend(figure)
+
+
+def _against_mixing(floors: xr.Dataset, step_size: float) -> str:
+    times, errors = floors["mixing_time"], floors["estimation_error"].isel(step=-1).mean("seed")
+    ratios = errors / ((1 + times) * step_size) ** 0.5
+    listed = ", ".join(
+        f"{r:.2g} at τ = {t:g}" for r, t in zip(ratios.values, times.values, strict=True)
+    )
+    return f"With a constant step, GTD2's last error over √((1+τ) o₁) is {listed}."
+
+
+def check_error_order(study: Study) -> list[Finding]:
+    found = schedules(study)
+    figure, findings = study.save(_error_figure(found), "errors"), []
+    mixing = _against_mixing(study.run("floors"), study.sweep("floors")["step_size"]["scale"])
+    for place, (id, policy) in enumerate((("gtd-5a", "on"), ("gtd-5b", "off"))):
+        cells = {name: runs.isel(off_policy=place, drop=True) for name, _, runs in found}
+        judged = all_of(
+            is_of_order(runs["estimation_error"], runs[THEOREM_2]).named(name)
+            for name, runs in cells.items()
+        )
+        findings.append(
+            judged.finding(
+                id,
+                claim=f"The estimation error is O(√((1+τ) o₁)), {policy} policy.",
+                criterion="For each step size, over the last two decades, the slope of error/order"
+                " is below 0.1, and below half the rate at which the order falls.",
+                expected=SUPPORTED,
+                quantity="the slope of error/order nearest its limit",
+                figure=figure,
+                sweeps=("rates", "horizons"),
+                details=[mixing] * (policy == "on"),
+            )
+        )
+    return findings

@@ -1,0 +1,1 @@
+"""The two papers' bounds, with constants computed from a sweep's cells. Start at `bounds`."""

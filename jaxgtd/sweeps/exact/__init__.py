@@ -1,0 +1,1 @@
+"""A sweep's exact solutions and predictions, cell by cell. Nothing here simulates."""

@@ -1,0 +1,199 @@
+"""The prediction of one cell, across its horizons."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxgtd.algorithms import StepSize
+from jaxgtd.errors import Unavailable, sentences
+from jaxgtd.sweeps.config.cells import Cell
+from jaxgtd.theory.chains.streams import Cancelling
+from jaxgtd.theory.predictions.asymptotes import Asymptote
+from jaxgtd.theory.predictions.linear_model import LinearModel
+from jaxgtd.theory.predictions.long_run import exact_moments, long_run_error
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.predictions.stability import Caution, cautions
+from jaxgtd.theory.schedules import Steps, Timescales
+from jaxgtd.typing import Floats
+
+# An exact curve has reached its asymptote within this factor, and this difference of slopes.
+_REACHED, _SLOPE_REACHED = 1.5, 0.15
+_MOST_DEPARTURE = 0.1
+_NOT_LINEAR = "the update is far from linear at a step of this size"
+_SCATTERED = "the projection is active at the limit: the step scatters the weights to the edge."
+
+
+def _steps_of(sizes: Sequence[StepSize], horizons: Sequence[int]) -> Steps:
+    """Return how step sizes fall with time and with the horizons, which are in increasing order."""
+    power = 0.0
+    if horizons[0] != horizons[-1]:
+        power = round(
+            math.log(sizes[0].scale / sizes[-1].scale) / math.log(horizons[-1] / horizons[0]), 10
+        )
+    return Steps(sizes[-1].scale * horizons[-1] ** power, sizes[-1].power, power)
+
+
+class Prediction:
+    """It is filled in by stages, so that every cell's cheap answers come before any costly one."""
+
+    def __init__(self, cells: Sequence[Cell], checkpoints: int) -> None:
+        self.cells, self.cell, self.experiment = cells, cells[-1], cells[-1].experiment
+        horizons = [cell.steps for cell in cells]
+        seconds = [size for cell in cells if (size := cell.experiment.traits.second_step_size)]
+        self.steps = _steps_of([cell.step_size for cell in cells], horizons)
+        self.timescales = Timescales(self.steps, _steps_of(seconds, horizons) if seconds else None)
+        self.model: Model | None = None  # None once nothing is to be predicted
+        self.clearance = math.inf  # between the limit and the edge of the ball
+        self.cautions: list[Caution] = []
+        self.asymptote = Asymptote()
+        self.errors = np.full(checkpoints, np.nan)
+        self.reasons: list[str] = []
+        self.is_linear_yet = True  # whether the model describes the update at the run's end
+
+    @property
+    def reason(self) -> str:
+        return sentences(self.reasons)
+
+    def refuse(self, reason: object) -> None:
+        self.model, self.reasons = None, [str(reason)]
+
+    def check_assumptions(self) -> None:
+        """Raise `Unavailable` for what no kind of experiment has a theory of."""
+        cell, experiment = self.cell, self.experiment
+        traits, sampling = experiment.traits, experiment.sampling
+        if not traits.has_step_size:
+            raise Unavailable(
+                f"{experiment.algorithm.name} takes no steps, and the theory is of learners that "
+                "do."
+            )
+        if changing := experiment.algorithm.changing_fields:
+            raise Unavailable(f"{changing[0]} changes with time.")
+        if experiment.task.fixed_point is not None:
+            raise Unavailable("the error is measured from a given fixed_point, not from the limit.")
+        if cell.varies_by_seed:
+            raise Unavailable("each seed has a problem of its own. Make instance an axis instead.")
+        if sampling.replay or not sampling.is_known:
+            cause = "replay" if sampling.replay else sampling.kind
+            raise Unavailable(f"with {cause} the samples are not a small Markov chain.")
+        if any(
+            size and size.schedule is not None for size in (cell.step_size, traits.second_step_size)
+        ):
+            raise Unavailable("the step follows a schedule of its own, not a power of t.")
+
+    def check_stability(self) -> None:
+        if (model := self.model) is None:
+            return
+        if model.contraction == 0:
+            return self.refuse("the mean update does not contract in every direction that counts.")
+        projects = self.experiment.traits.radius is not None or self.clearance < math.inf
+        for found in cautions(
+            model, self.steps, self.cell.step_size.power_law, self.cell.steps, projects
+        ):
+            if found.diverges:
+                ending = (
+                    "diverges" if model.update.is_affine and not projects else "cannot converge"
+                )
+                found = found._replace(
+                    fault=f"{found.fault}, so {self.experiment.algorithm.name} {ending}"
+                )
+                self.refuse(found)
+            self.cautions.append(found)
+
+    def find_asymptote(self) -> None:
+        if (model := self.model) is None:
+            return
+        found = long_run_error(
+            model, self.steps, self.experiment.algorithm.average, self.cell.steps
+        )
+        exact = exact_moments(model, self.steps)
+        scatter = found.constant if found.exponent == 0 and not model.limit_offset.any() else 0.0
+        if max(0.0 if exact is None else np.trace(exact.second), scatter) > self.clearance**2:
+            return self.refuse(_SCATTERED)
+        try:
+            last_step = float(self.cell.step_size.power_law.at(self.cell.steps - 1))
+            self.is_linear_yet = model.departure(last_step) <= _MOST_DEPARTURE
+        except Cancelling:
+            pass  # the asymptote says so
+        except Unavailable as reason:
+            return self.refuse(reason)
+        if not (self.is_linear_yet or self.steps.decay):
+            return self.refuse(f"{_NOT_LINEAR}. Try a smaller one.")
+        self.asymptote = found
+        self.reasons.append(found.reason)
+        if not self.is_linear_yet:
+            self.reasons.append(
+                f"the run is too short to near this limit: at its end {_NOT_LINEAR}."
+            )
+
+    def check_curve(self) -> None:
+        """Raise `Unavailable` unless the recursion of the moments describes the runs exactly."""
+        model, traits = self.model, self.experiment.traits
+        assert model is not None
+        if model.update.no_curve or not isinstance(model, LinearModel):
+            raise Unavailable(model.update.no_curve)
+        second = traits.second_step_size
+        if second is not None and second.power and second.offset != self.cell.step_size.offset:
+            raise Unavailable("the two schedules have different offsets.")
+        if traits.radius is None:
+            return
+        for cell in self.cells:
+            sums = (cell.step_size.power_law.total(cell.steps, power) for power in (1, 2))
+            if model.reach(*sums) > traits.radius:
+                raise Unavailable("a run may meet the projection. Leave out the radius.")
+
+    def explain_gaps(self, steps: tuple[int, ...]) -> None:
+        if np.isinf(self.errors).any():
+            self.errors[np.isinf(self.errors)] = np.nan
+            self.reasons.append("the exact error overflows: the first steps are unstable.")
+        elif (unknown := np.isnan(self.errors)).any():
+            part = "" if unknown.all() else f" from step {steps[int(unknown.argmax())]:,} on"
+            self.reasons.append(f"the exact curve{part} is too large for the work limit.")
+
+    def check_length(self) -> None:
+        """Say if a run ends far from its asymptote, where no exact value shows that."""
+        if (
+            self.model is None
+            or math.isnan(self.asymptote.constant)
+            or not math.isnan(self.errors[-1])
+        ):
+            return
+        if (time := self._time) < 1:
+            self.reasons.append(f"the run is too short to near this limit: κΣα is only {time:.2g}.")
+
+    def at_asymptote(self, steps: np.ndarray) -> float:
+        """Return 1 if the run ends on its asymptote, 0 if it ends before, or NaN if not known."""
+        if self.model is None or math.isnan(exponent := self.asymptote.exponent):
+            return math.nan
+        if not self.is_linear_yet:
+            return 0.0
+        exact, checks = self.errors, []
+        if exact[-1] > 0 and self.asymptote.constant > 0:
+            ratio = exact[-1] / (self.asymptote.constant * steps[-1] ** exponent)
+            checks.append(1 / _REACHED < ratio < _REACHED)
+        if steps.size > 1 and steps[-2] >= steps[-1] / 4 and (exact[-2:] > 0).all():
+            slope = np.log(exact[-1] / exact[-2]) / np.log(steps[-1] / steps[-2])
+            checks.append(abs(slope - exponent) < _SLOPE_REACHED)
+        if checks:
+            return float(all(checks))
+        if self.steps.decay == 1 and exponent > -1:  # the start's own fading is the asymptote
+            return 0.0 if self.cell.steps < 10 * self.cell.step_size.offset else math.nan
+        return 0.0 if self._time < 1 else math.nan
+
+    @property
+    def _time(self) -> float:
+        """κΣα: the start fades as the exponential of minus this."""
+        assert self.model is not None
+        return self.model.contraction * self.cell.step_size.power_law.total(self.cell.steps)
+
+    def asymptotic_errors(self, steps: np.ndarray) -> np.ndarray:
+        terms = (self.asymptote.exponent, self.asymptote.constant), self.asymptote.lesser
+        times = np.where(steps > 0, steps, np.nan)
+        return sum(constant * times**exponent for exponent, constant in terms) + 0 * times
+
+    def over_weights(self, found: Floats | None) -> Floats | None:
+        """Return the asymptote's bias or covariance, over the weights."""
+        if self.model is None or found is None:
+            return None
+        directions = self.model.directions
+        return found @ directions if found.ndim == 1 else directions.T @ found @ directions

@@ -1,0 +1,160 @@
+"""Predictions for all of a sweep's cells, within a limit on their work."""
+
+from collections.abc import Callable, Hashable, Iterator
+
+import numpy as np
+
+from jaxgtd.errors import Unavailable
+from jaxgtd.experiments.linearising.route import linearise
+from jaxgtd.sweeps.config.cells import Cell
+from jaxgtd.sweeps.exact.cell_prediction import Prediction
+from jaxgtd.sweeps.planning.layout import Variable
+from jaxgtd.sweeps.planning.plan import Note, Plan
+from jaxgtd.theory.predictions.curves import exact_errors
+from jaxgtd.theory.predictions.linear_model import LinearModel
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.theory.predictions.stability import Caution
+from jaxgtd.theory.schedules import PowerLaw
+from jaxgtd.theory.work import Budget
+
+# What `run` spends on predictions: a fixed count of operations, and some for each update.
+RUN_WORK = 5e8
+WORK_PER_UPDATE = 0.3
+# Eigenvalues, which the warnings need, have a limit of their own. It grows by this for each model.
+_WORK_PER_MODEL = 1e6
+_NOTES_OF_A_KIND = 4
+
+
+class Predictions:
+    """A prediction for each place in the result.
+
+    The constructor makes each model and tests its stability, which is all that the warnings need.
+    Asymptotes and curves wait for `complete`. Without `differentiate`, only learners that state
+    their own theory are covered.
+    """
+
+    def __init__(self, plan: Plan, work: float, differentiate: bool = True) -> None:
+        self.plan, self.budget, self._mean_budget = plan, Budget(work), Budget(work)
+        places: dict[tuple[int, ...], list[Cell]] = {}
+        for cell in sorted(plan.cells, key=lambda cell: cell.steps):
+            places.setdefault(plan.layout.place(cell), []).append(cell)
+        self.by_place = {at: Prediction(cells, len(plan.steps)) for at, cells in places.items()}
+        self._alike: dict[Model, list[Prediction]] = {}
+        for prediction in self.by_place.values():
+            try:
+                self._linearise(prediction, differentiate)
+            except Unavailable as reason:
+                prediction.refuse(reason)
+        self._for_each(Prediction.check_stability)
+
+    def _linearise(self, prediction: Prediction, differentiate: bool) -> None:
+        prediction.check_assumptions()
+        experiment = prediction.experiment
+
+        def linearised() -> Model:
+            size = experiment.features * (2 if experiment.traits.has_auxiliary else 1)
+            self._mean_budget.left += _WORK_PER_MODEL
+            self._mean_budget.spend(8 * size**3, "the mean update's matrix")
+            return linearise(experiment.exact, prediction.timescales, self.budget, differentiate)
+
+        model = prediction.model = experiment.shared.once(
+            (self, experiment, prediction.timescales.key), linearised
+        )
+        if model.contraction >= 0:
+            prediction.clearance = experiment.exact.clearance(model.update.limit)
+        self._alike.setdefault(model, []).append(prediction)
+
+    def _for_each(self, stage: Callable[[Prediction], None]) -> None:
+        """Run a stage on at most half of the work that is left, and the largest steps first."""
+        with self.budget.share(1 / 2):
+            for model, predictions in self._alike.items():
+                for prediction in sorted(predictions, key=lambda each: -each.steps.scale):
+                    stage(prediction)
+                if isinstance(model, LinearModel):
+                    model.release()
+
+    def notes(self) -> Iterator[Note]:
+        """Yield each caution. Many of a kind that advise different scales become one, with none."""
+        kinds: dict[tuple[str, str], list[tuple[Cell, Caution]]] = {}
+        for prediction in self.by_place.values():
+            for caution in prediction.cautions:
+                kinds.setdefault((caution.fault, caution.side), []).append(
+                    (prediction.cell, caution)
+                )
+        for (fault, _), found in kinds.items():
+            many = len({str(caution) for _, caution in found}) > _NOTES_OF_A_KIND
+            for cell, caution in found:
+                text = (
+                    f"{fault}. `jaxgtd predict` advises a scale for each cell."
+                    if many
+                    else str(caution)
+                )
+                yield self.plan.note(cell, text)
+
+    def complete(self) -> None:
+        """Find the asymptotes, and then as much of the exact curves as the work left allows."""
+        self._for_each(Prediction.find_asymptote)
+        batches: dict[Hashable, list[tuple[Prediction, PowerLaw, list[int]]]] = {}
+        for prediction in (each for each in self.by_place.values() if each.model is not None):
+            try:
+                prediction.check_curve()
+            except Unavailable as reason:
+                prediction.reasons.append(f"there is no exact curve: {reason}")
+                continue
+            wanted: dict[PowerLaw, list[int]] = {}
+            for cell in prediction.cells:
+                wanted.setdefault(cell.step_size.power_law, []).extend(self.plan.checkpoints(cell))
+            for schedule, steps in wanted.items():
+                key = prediction.model, tuple(steps), schedule.power == 0
+                batches.setdefault(key, []).append((prediction, schedule, steps))
+        # Each batch has an equal share of what is left, so the short ones go first.
+        ordered = sorted(
+            batches.values(), key=lambda batch: (batch[0][1].power > 0, batch[0][2][-1])
+        )
+        for done, batch in enumerate(ordered):
+            with self.budget.share(1 / (len(ordered) - done)):
+                self._find_curves(batch)
+        for prediction in dict.fromkeys(each for batch in ordered for each, _, _ in batch):
+            prediction.explain_gaps(self.plan.steps)
+        for prediction in self.by_place.values():
+            prediction.check_length()
+
+    def _find_curves(self, batch: list[tuple[Prediction, PowerLaw, list[int]]]) -> None:
+        first, _, steps = batch[0]
+        assert isinstance(first.model, LinearModel)
+        try:
+            process = first.model.process
+        except Unavailable:
+            return
+        schedules, average = [each for _, each, _ in batch], first.experiment.algorithm.average
+        curves = exact_errors(process, schedules, np.array(steps), average, self.budget)
+        for (prediction, _, _), curve in zip(batch, curves, strict=True):
+            prediction.errors[np.searchsorted(self.plan.steps, steps)] = curve
+
+    def table(
+        self, value: Callable[[Prediction], object], blank: float | str = np.nan, **sizes: int
+    ) -> Variable:
+        """Return a value of every prediction, over the result's dimensions and then `sizes`."""
+        entries = ((place, value(each)) for place, each in self.by_place.items())
+        return self.plan.layout.table(entries, blank, **sizes)
+
+
+def for_result(plan: Plan, measures_error: bool) -> tuple[dict[str, Variable], list[Note]]:
+    """Return the predictions that go in a result, and what is wrong with the steps."""
+    updates = plan.description.seeds * sum(cell.steps for cell in plan.cells)
+    found = Predictions(plan, RUN_WORK + WORK_PER_UPDATE * updates, differentiate=measures_error)
+    if not measures_error:
+        return {}, list(found.notes())
+    found.complete()
+    steps = np.array(plan.steps, float)
+    tables = {
+        "predicted_squared_error": found.table(lambda each: each.errors, step=steps.size),
+        "asymptotic_squared_error": found.table(
+            lambda each: each.asymptotic_errors(steps), step=steps.size
+        ),
+        "predicted_exponent": found.table(lambda each: each.asymptote.exponent),
+        "at_asymptote": found.table(lambda each: each.at_asymptote(steps)),
+    }
+    known = {name: table for name, table in tables.items() if not np.isnan(table[1]).all()}
+    known["prediction_reason"] = found.table(lambda each: each.reason, blank="")
+    return known, list(found.notes())

@@ -1,1 +1,0 @@
-"""From a cell, through `theory`, to predictions, bounds and exact answers."""
