@@ -97,7 +97,7 @@ def number(
     return float(given)
 
 
-def count(name: str, value: Any, *, least: int = 1, most: int = 2**31 - 1) -> int:
+def count(name: str, value: object, *, least: int = 1, most: int = 2**31 - 1) -> int:
     """Return `value` as an int. A float that is whole, such as 1e6, is one."""
     given: Any = _real(name, value, "a whole number")
     if given > most:
@@ -123,3 +123,8 @@ def read_members(kind: type, source: object) -> dict[str, Any]:
     """Return those of an object's optional members that a dataclass lists as its fields."""
     found = {field.name: getattr(source, field.name, None) for field in dataclasses.fields(kind)}
     return {name: value for name, value in found.items() if value is not None}
+
+
+def name_of(thing: object) -> str:
+    """Return the name of a function or a class, or else that of an object's class."""
+    return getattr(thing, "__name__", type(thing).__name__)

@@ -14,6 +14,7 @@ from jaxgtd.errors import InputError
 from jaxgtd.kernels import SparseWeights, Transition, project_l2
 from jaxgtd.kernels.parameters import Parameters
 from jaxgtd.kernels.transition import Scalar, Vector
+from jaxgtd.typing import PyTree
 from jaxgtd.values import number, set_fields, shown
 
 
@@ -22,9 +23,9 @@ class State(NamedTuple):
 
     weights: Vector
     auxiliary: Vector = None  # the second weight vector
-    memory: Any = None  # traces, or the weights that act
-    updates: Any = None  # an int32, kept only for a second schedule
-    optimizer: Any = None
+    memory: PyTree = None  # traces, or the weights that act
+    updates: PyTree = None  # an int32, kept only for a second schedule
+    optimizer: PyTree = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ class Incremental(Parameters):
         return step_size, None
 
     def _increments(
-        self, state: State, transition: Transition, alpha: Scalar, beta: Any
+        self, state: State, transition: Transition, alpha: Scalar, beta: Scalar
     ) -> tuple[Vector, Vector]:
         raise NotImplementedError
 
@@ -116,7 +117,7 @@ class TDFamily:
         return self.linear_form(TDMoments(a, ratio * reward * features, c, ratio * c))
 
 
-def has_plain_steps(learner: Any) -> bool:
+def has_plain_steps(learner: Incremental) -> bool:
     """Say whether a step changes the active weights alone: there is no optimizer and no trace."""
     return learner.optimizer is None and not getattr(learner, "trace_decay", 0)
 

@@ -39,7 +39,7 @@ class EmphaticTD(Incremental):
         return state._replace(memory=(trace, follow_on, jnp.asarray(transition.ratio, ratio.dtype)))
 
     def _increments(
-        self, state: State, transition: Transition, alpha: Scalar, beta: None
+        self, state: State, transition: Transition, alpha: Scalar, beta: Scalar
     ) -> tuple[Vector, None]:
         trace, follow_on, _ = state.memory
         if trace.vector is None:  # with λ = 0 the emphasis is the follow-on itself

@@ -32,6 +32,6 @@ class TD(Incremental, TDFamily):
         return state._replace(memory=extended(state.memory, transition, self.trace_decay))
 
     def _increments(
-        self, state: State, transition: Transition, alpha: Scalar, beta: None
+        self, state: State, transition: Transition, alpha: Scalar, beta: Scalar
     ) -> tuple[Array, None]:
         return td_increment(state.weights, transition, alpha, vector_of(state.memory)), None

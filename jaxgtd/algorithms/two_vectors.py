@@ -1,7 +1,7 @@
 """The base of learners with a second weight vector."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -42,7 +42,7 @@ class TwoVectors(Incremental):
         auxiliary = self._ready(zeros_like(weights), self._shrinks_auxiliary)
         return state._replace(auxiliary=auxiliary, updates=updates)
 
-    def _step_sizes(self, state: State, step_size: Scalar) -> tuple[Scalar, Any]:
+    def _step_sizes(self, state: State, step_size: Scalar) -> tuple[Scalar, Scalar]:
         if self.second_step_size is None:
             return step_size, self.step_ratio * step_size
         return step_size, self.second_step_size(state.updates)
@@ -54,7 +54,9 @@ class TwoVectors(Incremental):
         """Return M, given C or a sample of it: the second vector tracks M⁻¹(b − Aθ)."""
         return covariance
 
-    def _with_second_rows(self, moments: TDMoments, rows: list[Any], offset: Any) -> Matrices:
+    def _with_second_rows(
+        self, moments: TDMoments, rows: list[np.ndarray], offset: np.ndarray
+    ) -> Matrices:
         """Complete the rows for θ with those for h, which follows b̂ − Âθ − M̂h."""
         ratio, second = self.step_ratio, [moments.a, self.auxiliary_matrix(moments.c)]
         matrix = np.vstack([np.hstack(rows), ratio * np.hstack(second)])

@@ -4,14 +4,18 @@ A line is a `Sample` whose "steps" are that quantity. Cells share their seeds, s
 line's seeds resamples all its cells together.
 """
 
+from collections.abc import Hashable
 from dataclasses import replace
 from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.cells import (
+    Against,
+    Errors,
     Labels,
     as_errors,
     as_numbers,
@@ -48,11 +52,11 @@ class Lines(NamedTuple):
     lines: list[Line]
 
 
-def is_time(against: Any) -> bool:
+def is_time(against: Against) -> bool:
     return against is None or (isinstance(against, str) and against == "step")
 
 
-def _with_steps(errors: Any, steps: Any) -> xr.DataArray:
+def _with_steps(errors: Errors, steps: ArrayLike | None) -> xr.DataArray:
     """Return the errors over `seed` and `step`, even if they have one value for each run."""
     if not isinstance(errors, xr.DataArray | xr.Dataset) and steps is None:
         if (array := as_numbers(errors, "errors")).ndim != 2:
@@ -70,7 +74,7 @@ def _with_steps(errors: Any, steps: Any) -> xr.DataArray:
     return as_errors(errors, steps)
 
 
-def _quantity(errors: xr.DataArray, against: Any) -> xr.DataArray:
+def _quantity(errors: xr.DataArray, against: Against) -> xr.DataArray:
     if isinstance(against, str):
         known = [str(k) for k, v in errors.coords.items() if v.ndim and k != "seed"]
         if against in errors.coords and not errors[against].ndim:
@@ -105,7 +109,9 @@ def _joined_settings(cells: list[Labels], values: list[float]) -> set[str]:
     return set(filter(determines, names)) or names - set(_KINDS)
 
 
-def _line(errors: xr.DataArray, labels: Labels, points: list[Any], name: str) -> Line:
+def _line(
+    errors: xr.DataArray, labels: Labels, points: list[tuple[float, dict[str, int]]], name: str
+) -> Line:
     points = sorted((p for p in points if not np.isnan(p[0])), key=lambda point: point[0])
     x = np.array([value for value, _ in points])
     if bad := [value for value in x if not 0 < value < np.inf]:
@@ -120,7 +126,7 @@ def _line(errors: xr.DataArray, labels: Labels, points: list[Any], name: str) ->
     return Line(labels, replace(sample_of(values), steps=x if positions else np.ones(1)), positions)
 
 
-def lines_of(errors: Any, against: Any, steps: Any = None) -> Lines:
+def lines_of(errors: Errors, against: Against, steps: ArrayLike | None = None) -> Lines:
     """Return a line for each combination of the settings that `against` does not depend on."""
     errors = _with_steps(errors, steps)
     quantity = _quantity(errors, against)
@@ -130,7 +136,9 @@ def lines_of(errors: Any, against: Any, steps: Any = None) -> Lines:
     joined = [dim for dim in dims if dim not in _KINDS] or dims
     cells, positions = labels_of(errors), list(indices(errors))
     frame = errors.isel(dict.fromkeys([*joined, "step"], 0), drop=True)
-    keys: list[Any] = [tuple(index[axis] for axis in axes_of(frame)) for index in positions]
+    keys: list[tuple[Any, ...]] = [
+        tuple(index[axis] for axis in axes_of(frame)) for index in positions
+    ]
     labels = labels_of(frame)
     if joined == ["cell"] and len(errors.dims) == 3 and "case" in errors.coords:
         values = [float(at(quantity, index | {"step": last})) for index in positions]
@@ -140,7 +148,7 @@ def lines_of(errors: Any, against: Any, steps: Any = None) -> Lines:
         keys = [tuple((k, v) for k, v in cell.items() if k not in along) for cell in cells]
         labels = [dict(key) for key in dict.fromkeys(keys)]
         frame = frame_of(labels, "cell") if any(labels) else frame
-    points: dict[Any, list[Any]] = {}
+    points: dict[Hashable, list[tuple[float, dict[str, int]]]] = {}
     for key, index in zip(keys, positions, strict=True):
         for place in (index | {"step": step} for step in checkpoints):
             points.setdefault(key, []).append((float(at(quantity, place)), place))

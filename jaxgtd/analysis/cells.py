@@ -1,25 +1,29 @@
 """Anyone's errors as a labelled array, and the cells that it is made of."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from jaxgtd.errors import InputError, printable, suggestion
-from jaxgtd.typing import Floats
+from jaxgtd.typing import Floats, Mask
 
 Index = dict[str, int]
 Labels = dict[str, Any]
+Errors = xr.DataArray | ArrayLike  # over `seed`, `step` and any axes, or plainly [seed, step]
+Window = Sequence[float] | None  # the first and last steps to fit
+Against = str | xr.DataArray | ArrayLike | None  # a quantity that takes the place of the step
+ReferenceLike = Callable[[Floats], ArrayLike] | xr.DataArray | ArrayLike  # a number is an exponent
 
 # These follow from a cell's settings, so they do not name it.
 DERIVED = ("second_eigenvalue", "mixing_time", "prediction_reason", "at_asymptote", "limit_reason")
 SCALES = ("scale", "step_size_scale", "step_size.scale")  # two words where names collide
 
 
-def as_numbers(values: Any, name: str) -> NDArray[Any]:
+def as_numbers(values: Any, name: str) -> np.ndarray:
     """Return `values` as a NumPy array of real numbers, or refuse them."""
     try:
         masked = isinstance(values, np.ma.MaskedArray)
@@ -31,7 +35,7 @@ def as_numbers(values: Any, name: str) -> NDArray[Any]:
     return array
 
 
-def as_errors(errors: Any, steps: Any = None, name: str = "errors") -> xr.DataArray:
+def as_errors(errors: Errors, steps: ArrayLike | None = None, name: str = "errors") -> xr.DataArray:
     """Return `errors` with `seed` and `step` dimensions and checked steps, without loading it."""
     if isinstance(errors, xr.Dataset):
         metric = next(iter(metrics_of(errors)), "squared_error")
@@ -114,14 +118,14 @@ def indices(errors: xr.DataArray) -> Iterator[Index]:
         yield dict(zip(axes, position, strict=True))
 
 
-def at(array: xr.DataArray, index: Index) -> NDArray[Any]:
+def at(array: xr.DataArray, index: Index) -> np.ndarray:
     """Return one cell's part of `array`, which need not span every axis."""
     return array.variable.isel({k: v for k, v in index.items() if k in array.dims}).values
 
 
 def labels_of(errors: xr.DataArray) -> list[Labels]:
     """Return the settings that name each cell, leaving out those that its case lacks."""
-    columns: dict[str, tuple[str, list[Any]]] = {}
+    columns: dict[str, tuple[str, list[object]]] = {}
     for axis in axes_of(errors):
         along = [str(k) for k, v in errors.coords.items() if v.dims == (axis,) and k not in DERIVED]
         if axis in along and not (axis == "cell" and len(along) > 1):
@@ -140,18 +144,18 @@ def labels_of(errors: xr.DataArray) -> list[Labels]:
     return [{k: v for k, v in cell.items() if v == v and v not in ("", None)} for cell in cells]
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """Return a setting as short, printable text."""
     if isinstance(value, float):
         return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.4g}"
     return printable(value)
 
 
-def describe(labels: Mapping[str, Any]) -> str:
+def describe(labels: Mapping[str, object]) -> str:
     """Return a cell's name, such as `gtd2, scale=0.1`."""
     return ", ".join(
         show(value) if name in ("case", "algorithm") else f"{show(name)}={show(value)}"
@@ -165,7 +169,7 @@ def scale_name(errors: xr.DataArray) -> str | None:
 
 
 def gather(
-    errors: xr.DataArray, cells: Sequence[Mapping[str, Any]], along: Sequence[str] = ("step",)
+    errors: xr.DataArray, cells: Sequence[Mapping[str, object]], along: Sequence[str] = ("step",)
 ) -> xr.Dataset:
     """Return each cell's statistics as a Dataset over the axes. Arrays among them lie `along`."""
     # A user's setting may share its name with a statistic.
@@ -197,7 +201,7 @@ def frame_of(labels: Sequence[Labels], dim: str) -> xr.DataArray:
     return xr.DataArray(np.zeros(len(labels)), coords, [dim])
 
 
-def per_cell(values: Any, errors: xr.DataArray, name: str) -> xr.DataArray:
+def per_cell(values: Errors, errors: xr.DataArray, name: str) -> xr.DataArray:
     """Return a curve, or one for each cell, lined up with the cells and steps of `errors`."""
     dims = [*axes_of(errors), "step"]
     if not isinstance(values, xr.DataArray):
@@ -238,7 +242,7 @@ def chosen_metrics(result: xr.Dataset, names: Sequence[str] | None) -> list[str]
     return names
 
 
-def _matches(values: NDArray[Any], wanted: Any) -> NDArray[np.bool_]:
+def _matches(values: np.ndarray, wanted: str | float) -> Mask:
     """A number matches as it is shown, to four digits, and text in any letter case."""
     if values.dtype.kind not in "fiu":
         return np.array([str(value).casefold() == str(wanted).casefold() for value in values])
@@ -251,7 +255,7 @@ def _matches(values: NDArray[Any], wanted: Any) -> NDArray[np.bool_]:
     return (distances == np.nanmin(distances)) & (distances <= 5e-4 * np.abs(values))
 
 
-def selected(result: xr.Dataset, choices: Mapping[str, Any]) -> xr.Dataset:
+def selected(result: xr.Dataset, choices: Mapping[str, object]) -> xr.Dataset:
     """Return the cells that have one of the chosen values of each setting, or lack the setting."""
     settings = [str(k) for k, v in result.coords.items() if v.ndim == 1 and k not in DERIVED]
     for name, wanted in choices.items():

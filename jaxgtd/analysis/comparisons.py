@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 from scipy.special import bdtr
 
 from jaxgtd.analysis.cells import (
+    Errors,
     as_errors,
     as_numbers,
     axes_of,
@@ -34,7 +36,9 @@ from jaxgtd.errors import InputError
 from jaxgtd.values import number
 
 
-def mean_curve(errors: Any, *, steps: Any = None, confidence: float = 0.95) -> xr.Dataset:
+def mean_curve(
+    errors: Errors, *, steps: ArrayLike | None = None, confidence: float = 0.95
+) -> xr.Dataset:
     """Return the `mean` over seeds at each checkpoint, from `low` to `high`, and `diverged`.
 
     Where only some seeds have a reward or have ended an episode, the mean is NaN.
@@ -53,7 +57,9 @@ def mean_curve(errors: Any, *, steps: Any = None, confidence: float = 0.95) -> x
     return gather(errors, cells)
 
 
-def quantiles(errors: Any, levels: Any = (0.05, 0.5, 0.95), *, steps: Any = None) -> xr.Dataset:
+def quantiles(
+    errors: Errors, levels: ArrayLike = (0.05, 0.5, 0.95), *, steps: ArrayLike | None = None
+) -> xr.Dataset:
     """Return each `quantile` across seeds over (axes..., level, step), from `low` to `high`.
 
     The 95% interval is a pair of order statistics, so it assumes nothing of their distribution. An
@@ -92,7 +98,9 @@ def quantiles(errors: Any, levels: Any = (0.05, 0.5, 0.95), *, steps: Any = None
     return gather(errors, cells, ("level", "step")).assign_coords(level=levels)
 
 
-def compare(first: Any, second: Any, *, steps: Any = None, confidence: float = 0.95) -> xr.Dataset:
+def compare(
+    first: Errors, second: Errors, *, steps: ArrayLike | None = None, confidence: float = 0.95
+) -> xr.Dataset:
     """Compare two cells seed by seed at each checkpoint, so that the noise they share cancels.
 
     Args:
@@ -131,7 +139,7 @@ def compare(first: Any, second: Any, *, steps: Any = None, confidence: float = 0
     return compared.isel(step=0, drop=True) if single else compared
 
 
-def _is_one_checkpoint(values: Any, name: str) -> bool:
+def _is_one_checkpoint(values: Errors, name: str) -> bool:
     return not isinstance(values, xr.DataArray | xr.Dataset) and as_numbers(values, name).ndim == 1
 
 
@@ -157,10 +165,10 @@ def _paired(first: Sample, second: Sample, confidence: float) -> dict[str, Any]:
 
 
 def best_step_size(
-    errors: Any,
+    errors: Errors,
     *,
-    steps: Any = None,
-    scales: Any = None,
+    steps: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     criterion: str = "final",
     higher_is_better: bool | None = None,
 ) -> xr.Dataset:
@@ -203,7 +211,9 @@ def best_step_size(
     return gather(frame_of([labels for labels, _ in groups], along), cells)
 
 
-def with_scales(errors: Any, steps: Any, scales: Any) -> tuple[xr.DataArray, str]:
+def with_scales(
+    errors: Errors, steps: ArrayLike | None, scales: ArrayLike | None
+) -> tuple[xr.DataArray, str]:
     """Return `errors` with a coordinate of step sizes, and that coordinate's name."""
     errors = as_errors(errors, steps)
     if scales is not None:

@@ -2,12 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
-from jaxgtd.analysis.cells import Index, as_errors, as_numbers, at, gather, indices, steps_of
+from jaxgtd.analysis.cells import (
+    Errors,
+    Index,
+    Window,
+    as_errors,
+    as_numbers,
+    at,
+    gather,
+    indices,
+    steps_of,
+)
 from jaxgtd.analysis.sample import mean_interval, sample_of
 from jaxgtd.analysis.verdicts import FAIL, INCONCLUSIVE, PASS
 from jaxgtd.errors import InputError
@@ -18,7 +28,7 @@ _FEWEST_SEEDS = 100  # for a test of normality
 _MOST_FEATURES = 512  # in a covariance
 
 
-def as_weights(weights: Any, steps: Any = None) -> xr.DataArray:
+def as_weights(weights: Errors, steps: ArrayLike | None = None) -> xr.DataArray:
     """Return weights over `seed`, `step` and `feature`, without loading them."""
     if isinstance(weights, xr.Dataset):
         if "weights" not in weights:
@@ -40,7 +50,7 @@ def as_weights(weights: Any, steps: Any = None) -> xr.DataArray:
 
 
 def cells_of(
-    weights: xr.DataArray, fixed_point: Any = 0.0, window: Any = None
+    weights: xr.DataArray, fixed_point: ArrayLike = 0.0, window: Window = None
 ) -> Iterator[tuple[Index, Floats]]:
     """Yield each cell's [seed, feature] offsets from θ*: the last, or their means over a window."""
     steps, size = steps_of(weights), weights.sizes["feature"]
@@ -64,13 +74,13 @@ def cells_of(
         yield index, offsets
 
 
-def _ends(window: Any) -> Floats:
+def _ends(window: Window) -> Floats:
     if (ends := as_numbers(window, "window")).shape != (2,):
         raise InputError(f"window must be (first, last), not {window!r}.")
     return ends
 
 
-def _estimates(name: str, values: Floats, confidence: float) -> dict[str, Any]:
+def _estimates(name: str, values: Floats, confidence: float) -> dict[str, object]:
     sample = replace(sample_of(values), signed=True)
     # A cell with fewer weights than the others has NaN for the rest.
     absent = np.isnan(values).all(axis=0)
@@ -80,11 +90,11 @@ def _estimates(name: str, values: Floats, confidence: float) -> dict[str, Any]:
 
 
 def measure_bias(
-    weights: Any,
-    fixed_point: Any,
+    weights: Errors,
+    fixed_point: ArrayLike,
     *,
-    steps: Any = None,
-    window: Any = None,
+    steps: ArrayLike | None = None,
+    window: Window = None,
     confidence: float = 0.95,
 ) -> xr.Dataset:
     """Return E θ − θ* for each weight, to set beside the `bias` of `jaxgtd.predict`.
@@ -111,10 +121,10 @@ def measure_bias(
 
 
 def measure_covariance(
-    weights: Any,
-    fixed_point: Any = None,
+    weights: Errors,
+    fixed_point: ArrayLike | None = None,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     exponent: float = 0.0,
     confidence: float = 0.95,
 ) -> xr.Dataset:
@@ -154,7 +164,7 @@ def _check_size(size: int) -> None:
         raise InputError(f"{size:,} weights are over the limit of {_MOST_FEATURES}. Select some.")
 
 
-def _gathered(weights: xr.DataArray, cells: list[dict[str, Any]], dims: list[str]) -> xr.Dataset:
+def _gathered(weights: xr.DataArray, cells: list[dict[str, object]], dims: list[str]) -> xr.Dataset:
     found = gather(weights.isel(feature=0, drop=True), cells, dims)
     return found.assign_coords(dict.fromkeys(dims, weights["feature"].values))
 
@@ -171,7 +181,9 @@ def standardised(values: Floats) -> Floats:
     return scores[:, visible] * np.sqrt(len(values))
 
 
-def check_normality(weights: Any, *, steps: Any = None, confidence: float = 0.99) -> xr.Dataset:
+def check_normality(
+    weights: Errors, *, steps: ArrayLike | None = None, confidence: float = 0.99
+) -> xr.Dataset:
     """Test whether the weights at the last step are normal across seeds.
 
     On each principal axis, the skewness and the kurtosis are tested against a normal
@@ -194,7 +206,7 @@ def check_normality(weights: Any, *, steps: Any = None, confidence: float = 0.99
     return _gathered(weights, cells, [])
 
 
-def _normality(values: Floats, confidence: float) -> dict[str, Any]:
+def _normality(values: Floats, confidence: float) -> dict[str, object]:
     from scipy import stats  # it takes half a second to import
 
     scores, chance, skew, kurtosis = standardised(values), np.nan, np.nan, np.nan

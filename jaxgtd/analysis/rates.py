@@ -1,12 +1,14 @@
 """The exponent of the mean error, where it stops falling, and when it reaches a level."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, is_time, lines_of
 from jaxgtd.analysis.cells import (
+    Against,
+    Errors,
+    Window,
     as_errors,
     as_numbers,
     describe,
@@ -39,7 +41,11 @@ from jaxgtd.values import number
 
 
 def fit_rate(
-    errors: Any, *, steps: Any = None, window: Any = None, against: Any = None
+    errors: Errors,
+    *,
+    steps: ArrayLike | None = None,
+    window: Window = None,
+    against: Against = None,
 ) -> xr.Dataset:
     """Fit mean error ≈ constant · T^exponent in every cell.
 
@@ -76,7 +82,7 @@ def fit_rate(
     return gather(errors, [fit(sample, columns)._asdict() for _, sample in error_samples(errors)])
 
 
-def fit_line(line: Line, window: Any) -> Rate:
+def fit_line(line: Line, window: Window) -> Rate:
     sample = check_unsigned(line.sample, describe(line.labels))
     if sample.steps[0] == sample.steps[-1]:
         return Rate(diverged=sample.diverged, limit_reason="the quantity does not vary here.")
@@ -84,7 +90,9 @@ def fit_line(line: Line, window: Any) -> Rate:
     return fit_against(sample, np.arange(sample.steps.size) if columns is None else columns)
 
 
-def local_slopes(errors: Any, *, steps: Any = None, decades: float = 1.0) -> xr.Dataset:
+def local_slopes(
+    errors: Errors, *, steps: ArrayLike | None = None, decades: float = 1.0
+) -> xr.Dataset:
     """Return the `exponent` around each checkpoint, with its 95% interval `low` to `high`.
 
     Args:
@@ -107,7 +115,7 @@ def local_slopes(errors: Any, *, steps: Any = None, decades: float = 1.0) -> xr.
     return gather(errors, cells)
 
 
-def find_plateau(errors: Any, *, steps: Any = None) -> xr.Dataset:
+def find_plateau(errors: Errors, *, steps: ArrayLike | None = None) -> xr.Dataset:
     """Say whether the mean error has stopped moving, at what level, and since when.
 
     `plateau` is true when the 95% interval for the exponent over the last decade lies within ±0.25
@@ -133,7 +141,9 @@ def find_plateau(errors: Any, *, steps: Any = None) -> xr.Dataset:
     return gather(errors, cells)
 
 
-def steps_to_reach(errors: Any, level: Any, *, steps: Any = None) -> xr.Dataset:
+def steps_to_reach(
+    errors: Errors, level: ArrayLike, *, steps: ArrayLike | None = None
+) -> xr.Dataset:
     """Return the sample complexity: the step from which the mean error stays at or below `level`.
 
     Args:
@@ -194,7 +204,7 @@ def _crossing(steps: Floats, curve: Floats, level: float) -> Interval:
     return Interval(value, np.nanmin([value, *sides]), np.nanmax([value, *sides]))
 
 
-def _reached(sample: Sample, level: float, sign: int) -> dict[str, Any]:
+def _reached(sample: Sample, level: float, sign: int) -> dict[str, object]:
     steps, reason = sample.steps, ""
     mean, near, far = (sign * curve for curve in mean_interval(sample))
     near, far = np.fmin(near, far), np.fmax(near, far)

@@ -1,31 +1,31 @@
 """Curves that an error is compared with: the papers' orders, or a user's own."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, Lines
-from jaxgtd.analysis.cells import as_numbers, per_cell, steps_of
+from jaxgtd.analysis.cells import ReferenceLike, as_numbers, per_cell, steps_of
 from jaxgtd.errors import InputError, suggestion
 from jaxgtd.theory.schedules import PowerLaw, summed
 from jaxgtd.typing import Floats
 from jaxgtd.values import number
 
-Schedule = Mapping[str, float] | Callable[[Any], Any]
+Schedule = Mapping[str, float] | Callable[[Floats], ArrayLike]
 
 DEFAULTS = {"scale": 1.0, "power": 0.0, "offset": 1.0, "horizon_power": 0.0}
 
 
-def log_cubed_over_t(steps: Any) -> Floats:
+def log_cubed_over_t(steps: ArrayLike) -> Floats:
     """Return ln³T / T, the order of the bound on SARSA's squared error in Zou et al. (2019)."""
     horizon = as_numbers(steps, "steps").astype(float)
     with np.errstate(divide="ignore", invalid="ignore"):
         return np.log(horizon) ** 3 / horizon
 
 
-def o1(schedule: Schedule) -> Callable[[Any], Floats]:
+def o1(schedule: Schedule) -> Callable[[ArrayLike], Floats]:
     """Return T ↦ Σα² / Σα over the first T step sizes: o₁ of Wang et al. (2017).
 
     `schedule` is a function of t = 0, 1, ..., or a sweep's `step_size` mapping, which stands for
@@ -37,7 +37,7 @@ def o1(schedule: Schedule) -> Callable[[Any], Floats]:
     return _order(schedule, first=True)
 
 
-def o2(schedule: Schedule) -> Callable[[Any], Floats]:
+def o2(schedule: Schedule) -> Callable[[ArrayLike], Floats]:
     """Return T ↦ √(Σα²) / Σα over the first T step sizes: o₂ of Wang et al. (2017).
 
     `schedule` is as for `o1`.
@@ -45,10 +45,10 @@ def o2(schedule: Schedule) -> Callable[[Any], Floats]:
     return _order(schedule, first=False)
 
 
-def _order(schedule: Schedule, first: bool) -> Callable[[Any], Floats]:
+def _order(schedule: Schedule, first: bool) -> Callable[[ArrayLike], Floats]:
     settings = {} if callable(schedule) else _settings(schedule)
 
-    def order(steps: Any) -> Floats:
+    def order(steps: ArrayLike) -> Floats:
         horizons = as_numbers(steps, "steps").astype(float)
         if not (np.isfinite(horizons) & (horizons >= 0)).all():
             raise InputError("steps must be finite and not negative.")
@@ -65,7 +65,7 @@ def _order(schedule: Schedule, first: bool) -> Callable[[Any], Floats]:
     return order
 
 
-def _settings(schedule: Any) -> dict[str, float]:
+def _settings(schedule: object) -> dict[str, float]:
     if not isinstance(schedule, Mapping):
         raise InputError(
             'A schedule is a function of t, or a mapping such as {"scale": 0.5, "power": 0.5},'
@@ -82,19 +82,21 @@ def _settings(schedule: Any) -> dict[str, float]:
     return settings
 
 
-def evaluate(function: Callable[[Any], Any], points: Floats, name: str) -> Floats:
+def evaluate(function: Callable[[Floats], ArrayLike], points: Floats, name: str) -> Floats:
     """Return a user's function at `points`, whether it takes an array or one number."""
     try:
-        values = function(points)
+        values: object = function(points)
     except (TypeError, ValueError):  # it uses `math`, or branches on its argument
         values = [function(point) for point in points.tolist()]
-    values = as_numbers(values, f"The values of {name}")
-    if values.shape not in ((), points.shape):
-        raise InputError(f"{name} must return one number for each step, not shape {values.shape}.")
-    return np.broadcast_to(values, points.shape).astype(float)
+    array = as_numbers(values, f"The values of {name}")
+    if array.shape not in ((), points.shape):
+        raise InputError(f"{name} must return one number for each step, not shape {array.shape}.")
+    return np.broadcast_to(array, points.shape).astype(float)
 
 
-def as_reference(reference: Any, errors: xr.DataArray, name: str = "reference") -> xr.DataArray:
+def as_reference(
+    reference: ReferenceLike, errors: xr.DataArray, name: str = "reference"
+) -> xr.DataArray:
     """Return an exponent, a function of T or an array as values at the checkpoints of `errors`."""
     steps = steps_of(errors)
     values = np.full(len(steps), np.nan)
@@ -108,7 +110,7 @@ def as_reference(reference: Any, errors: xr.DataArray, name: str = "reference") 
     return xr.DataArray(values, dims=["step"])
 
 
-def reference_along(reference: Any, found: Lines, line: Line, name: str) -> Floats:
+def reference_along(reference: ReferenceLike, found: Lines, line: Line, name: str) -> Floats:
     """Return an exponent, a function or an array as values at the points of a line."""
     x = line.sample.steps
     if callable(reference):

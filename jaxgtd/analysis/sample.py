@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
 from jaxgtd.analysis.cells import (
@@ -22,7 +22,7 @@ from jaxgtd.analysis.cells import (
     steps_of,
 )
 from jaxgtd.errors import InputError
-from jaxgtd.typing import Floats
+from jaxgtd.typing import Floats, Ints
 
 GROUPS = 1024  # past this many seeds, fixed groups of seeds are resampled instead
 RESAMPLES = 1000
@@ -68,20 +68,20 @@ class Sample:
             shares = (self.sums - self.counts * self.mean) / self.counts.sum(axis=0)
             return shares * np.sqrt(self.groups / (self.groups - 1))
 
-    def select(self, columns: Any) -> "Sample":
+    def select(self, columns: Ints | list[int]) -> "Sample":
         """Return the same runs at some of the checkpoints."""
         sums, counts = self.sums[:, columns], self.counts[:, columns]
         steps, valued = self.steps[columns], self.valued[columns]
         return replace(self, steps=steps, sums=sums, counts=counts, valued=valued)
 
-    def pooled(self, weights: Any = 1.0) -> "Sample":
+    def pooled(self, weights: Floats | float = 1.0) -> "Sample":
         """Return each run's weighted mean over the checkpoints, as a sample with one checkpoint."""
         with np.errstate(all="ignore"):
             sums, counts = ((x * weights).sum(1, keepdims=True) for x in (self.sums, self.counts))
         valued = self.valued.min(keepdims=True)
         return replace(self, steps=self.steps[-1:], sums=sums, counts=counts, valued=valued)
 
-    def over(self, reference: Any) -> "Sample":
+    def over(self, reference: Floats) -> "Sample":
         """Return the runs divided by a curve. They are NaN where it is not positive."""
         usable = np.isfinite(reference) & (reference > 0)
         with np.errstate(over="ignore"):
@@ -148,7 +148,7 @@ def error_samples(errors: xr.DataArray) -> Iterator[tuple[Index, Sample]]:
         yield index, check_unsigned(read(errors, index), describe(labels))
 
 
-def critical(groups: Any, confidence: float) -> Any:
+def critical(groups: ArrayLike, confidence: float) -> Floats:
     """Return Student's two-sided critical value, which is NaN for one group."""
     return -stdtrit(np.asarray(groups) - 1.0, (1 - confidence) / 2)
 

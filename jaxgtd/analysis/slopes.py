@@ -1,10 +1,10 @@
 """Slopes of one cell's mean on logarithmic axes: over a window, and in the limit."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxgtd.analysis.cells import as_numbers
+from jaxgtd.analysis.cells import Window, as_numbers
 from jaxgtd.analysis.sample import Interval, Sample, log_contrast, quick_contrast
 from jaxgtd.errors import InputError
 from jaxgtd.typing import Floats, Ints
@@ -34,7 +34,7 @@ class Rate(NamedTuple):
     limit_reason: str = ""
 
 
-def window_columns(steps: Floats, window: Any) -> Any:
+def window_columns(steps: Floats, window: Window) -> Ints | None:
     """Return the checkpoints in a user's window, or None for the default; or refuse the window."""
     if np.count_nonzero(steps) < 2:
         raise InputError("A rate needs at least two checkpoints after step 0. Record more of them.")
@@ -52,14 +52,14 @@ def window_columns(steps: Floats, window: Any) -> Any:
     return columns
 
 
-def columns_from(steps: Floats, start: float, least: int = 3) -> Any:
+def columns_from(steps: Floats, start: float, least: int = 3) -> Ints:
     """Return the checkpoints from `start` on, and at least the last `least` after step 0."""
     keep = steps * SLACK >= start
     keep[-least:] = True
     return np.flatnonzero(keep & (steps > 0))
 
 
-def slope_weights(steps: Floats, columns: Any, transients: int = 0) -> Floats:
+def slope_weights(steps: Floats, columns: Ints, transients: int = 0) -> Floats:
     """Return the weights whose product with a curve's logarithm is its slope on log T.
 
     The fit is least squares on 1, log T, and `transients` of the terms 1/T, 1/T², ...
@@ -71,7 +71,7 @@ def slope_weights(steps: Floats, columns: Any, transients: int = 0) -> Floats:
     return weights
 
 
-def slope(sample: Sample, columns: Any) -> Interval:
+def slope(sample: Sample, columns: Ints) -> Interval:
     return log_contrast(sample, slope_weights(sample.steps, columns))
 
 
@@ -91,7 +91,7 @@ def halves(steps: Floats, columns: Ints) -> tuple[Floats, Floats] | None:
     return early, late
 
 
-def bends(sample: Sample, columns: Any, errors: float = PROVEN) -> bool:
+def bends(sample: Sample, columns: Ints, errors: float = PROVEN) -> bool:
     """Say whether the two halves of a window have different slopes."""
     pair = halves(sample.steps, columns)
     return pair is not None and differs(sample, pair[0] - pair[1], errors)
@@ -102,7 +102,7 @@ def is_flat(sample: Sample) -> bool:
     return bool(-0.25 < low < BEND and -BEND < high < 0.25)
 
 
-def default_columns(sample: Sample) -> Any:
+def default_columns(sample: Sample) -> Ints:
     """Return the default window. It never looks at the exponent that anyone hopes for.
 
     If the curve bends, the start moves on, a quarter of a decade at a time, until the halves are
@@ -120,7 +120,7 @@ def default_columns(sample: Sample) -> Any:
     return columns_from(steps, latest)
 
 
-def _limit_weights(sample: Sample, usable: Any) -> Floats | None:
+def _limit_weights(sample: Sample, usable: Ints) -> Floats | None:
     """Return the weights of the limit, unless a term in 1/T² would change it in every window."""
     steps, errors = sample.steps, PROVEN
     for decades in _LIMIT_DECADES:
@@ -133,7 +133,7 @@ def _limit_weights(sample: Sample, usable: Any) -> Floats | None:
     return None
 
 
-def fit_against(sample: Sample, columns: Any) -> Rate:
+def fit_against(sample: Sample, columns: Ints) -> Rate:
     """Fit one cell against something other than the step, where no limit is taken."""
     first, last = sample.steps[columns[[0, -1]]].tolist()
     rate = Rate(*slope(sample, columns), first, last, sample.diverged)
@@ -142,7 +142,7 @@ def fit_against(sample: Sample, columns: Any) -> Rate:
     )
 
 
-def fit(sample: Sample, columns: Any = None, window: Any = None) -> Rate:
+def fit(sample: Sample, columns: Ints | None = None, window: Ints | None = None) -> Rate:
     """Fit one cell over the user's `columns`, or over `window`, or over the default window."""
     usable = np.flatnonzero(sample.steps > 0) if columns is None else columns
     if columns is None:

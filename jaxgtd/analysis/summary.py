@@ -3,7 +3,7 @@
 import csv
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -140,7 +140,7 @@ def write_summary(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
             writer.writerow(map(_field, [*values, *(getattr(row, column) for column in columns)]))
 
 
-def _field(value: Any) -> Any:
+def _field(value: object) -> object:
     if isinstance(value, float):
         return "" if math.isnan(value) else repr(value).removesuffix(".0")
     # A spreadsheet would run these as formulas.
@@ -151,7 +151,7 @@ def _field(value: Any) -> Any:
 
 def summary_table(rows: Sequence[Row], width: int = 80) -> Group:
     """Return each cell's leading metric, and a second if it fits in `width`, with a key below."""
-    cells: dict[tuple[Any, ...], dict[str, Row]] = {}
+    cells: dict[tuple[Hashable, ...], dict[str, Row]] = {}
     for row in rows:
         cells.setdefault(tuple(row.labels.items()), {})[row.metric] = row
     metrics = list(dict.fromkeys(row.metric for row in rows))

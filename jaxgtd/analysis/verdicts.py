@@ -1,13 +1,24 @@
 """Whether a rate holds: "pass", "fail", or "inconclusive" when the interval cannot decide."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, Lines, is_time, lines_of
-from jaxgtd.analysis.cells import Index, as_errors, at, gather, steps_of
+from jaxgtd.analysis.cells import (
+    Against,
+    Errors,
+    Index,
+    ReferenceLike,
+    Window,
+    as_errors,
+    at,
+    gather,
+    steps_of,
+)
 from jaxgtd.analysis.rates import fit_line
 from jaxgtd.analysis.references import as_reference, reference_along
 from jaxgtd.analysis.sample import Sample, critical, error_samples, mean_interval
@@ -42,14 +53,14 @@ class Claim(NamedTuple):
 
 
 def judge_rate(
-    errors: Any,
+    errors: Errors,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     exponent: float | None = None,
-    at_most: Any = None,
+    at_most: ReferenceLike | None = None,
     tolerance: float = 0.1,
-    window: Any = None,
-    against: Any = None,
+    window: Window = None,
+    against: Against = None,
 ) -> xr.Dataset:
     """Judge in every cell whether the mean error falls as T^`exponent`, or `at_most` as slowly.
 
@@ -88,7 +99,12 @@ def judge_rate(
 
 
 def ratio_to(
-    errors: Any, reference: Any, *, steps: Any = None, tolerance: float = 0.1, window: Any = None
+    errors: Errors,
+    reference: ReferenceLike,
+    *,
+    steps: ArrayLike | None = None,
+    tolerance: float = 0.1,
+    window: Window = None,
 ) -> xr.Dataset:
     """Return mean error / `reference` at each checkpoint, and whether that stays bounded.
 
@@ -129,8 +145,8 @@ def _check_reference(reference: Floats, steps: Floats, word: str = "step") -> No
 
 
 def _judge_line(
-    found: Lines, line: Line, claim: Claim, at_most: Any, window: Any
-) -> dict[str, Any]:
+    found: Lines, line: Line, claim: Claim, at_most: ReferenceLike | None, window: Window
+) -> dict[str, object]:
     rate = fit_line(line, window)
     if at_most is not None and not math.isnan(rate.first):
         x, reference = line.sample.steps, reference_along(at_most, found, line, "at_most")
@@ -144,8 +160,8 @@ def _judge_line(
 
 
 def _judge_over_time(
-    sample: Sample, reference: Floats | None, columns: Any, claim: Claim, is_early: bool
-) -> dict[str, Any]:
+    sample: Sample, reference: Floats | None, columns: Ints | None, claim: Claim, is_early: bool
+) -> dict[str, object]:
     # The window and the plateau are the error's own, whatever it is compared with.
     window = default_columns(sample) if columns is None else columns
     judged, rate = sample, fit(sample, columns, window)
@@ -182,7 +198,7 @@ def _bend(sample: Sample, window: Ints, rate: Rate, claim: Claim) -> str | None:
     return f"The curve is still bending, towards {rate.limit:z.2f} ({ends})."
 
 
-def _cell(verdict: str, reason: str, needed: float, rate: Rate) -> dict[str, Any]:
+def _cell(verdict: str, reason: str, needed: float, rate: Rate) -> dict[str, object]:
     reason = reason[0].upper() + reason[1:]
     return {"verdict": verdict, **rate._asdict(), "seeds_needed": needed, "reason": reason}
 

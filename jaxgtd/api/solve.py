@@ -18,7 +18,7 @@ def _completed(description: Description) -> Description:
     cases = []
     for case in description.cases:
         swept = {axis.key for axis in case.axes}
-        defaults: dict[str, Any] = {"steps": UNSTATED_STEPS, "dtype": "float64"}
+        defaults: dict[str, object] = {"steps": UNSTATED_STEPS, "dtype": "float64"}
         defaults["step_size"] = {} if holds(case.table, ("step_size", "schedule")) else {"scale": 1}
         named = [(section, "name") for section in ("algorithm", "recursion")]
         if not any(holds(case.table, key) or key in swept for key in named):

@@ -180,7 +180,9 @@ def list_parts() -> None:
     print_catalogue()
 
 
-def _show_warning(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+def _show_warning(
+    message: Warning | str, category: type[Warning], *_: object, **__: object
+) -> None:
     print(f"Warning: {message}", file=sys.stderr)
 
 

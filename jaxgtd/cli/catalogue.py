@@ -4,7 +4,6 @@ import inspect
 import json
 import textwrap
 from collections.abc import Mapping
-from typing import Any
 
 from jaxgtd import algorithms, metrics, problems
 from jaxgtd.algorithms.control import BEHAVIOUR, POLICIES
@@ -22,16 +21,16 @@ def _entry(name: str, *paragraphs: str) -> None:
         label = " " * _MARGIN
 
 
-def _settings(factory: Any) -> str:
-    defaults = {name: parameter.default for name, parameter in parameters(factory).items()}
+def _settings(factory: object) -> str:
+    defaults = {name: each.default for name, each in parameters(factory).items() if name != "own"}
     return ", ".join(f"{k}={'none' if v is None else json.dumps(v)}" for k, v in defaults.items())
 
 
-def _summary(thing: Any) -> str:
+def _summary(thing: object) -> str:
     return (inspect.getdoc(thing) or "").splitlines()[0].replace("`", "")
 
 
-def _section(title: str, built_in: Mapping[str, Any]) -> None:
+def _section(title: str, built_in: Mapping[str, object]) -> None:
     print(title)
     for name, factory in built_in.items():
         _entry(name, _summary(factory), _settings(factory))

@@ -29,7 +29,7 @@ def _rows(sweep: Path) -> list[dict[str, Any]]:
     ]
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, float):
         return "-" if math.isnan(value) else f"{value:.4g}"
     return printable(value)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal
 
 from jaxgtd.engines import tracing
 
@@ -43,7 +43,7 @@ def _axis(shape: Sequence[int]) -> int:
 class Spread:
     """An array of every run: `shape`, with an axis of settings and one of streams at one end."""
 
-    array: Any
+    array: Array
     shape: tuple[int, ...]
 
     @classmethod
@@ -52,12 +52,12 @@ class Spread:
         return cls(lax.expand_dims(array, (axis, axis + 1)), jnp.shape(array))
 
     @staticmethod
-    def of(array: Any) -> "Spread":
+    def of(array: Array) -> "Spread":
         """Lay out a [setting, stream, ...] array, of NumPy's or of JAX's."""
         axis, xp = _axis(array.shape[2:]), array.__array_namespace__()
         return Spread(xp.moveaxis(array, (0, 1), (axis, axis + 1)), array.shape[2:])
 
-    def by_run(self) -> Any:
+    def by_run(self) -> Array:
         """Return the array as [setting, stream, ...]."""
         xp = self.array.__array_namespace__()
         return xp.moveaxis(self.array, (self.axis, self.axis + 1), (0, 1))
@@ -70,7 +70,9 @@ class Spread:
     def runs(self) -> Runs:
         return self.array.shape[self.axis : self.axis + 2]
 
-    def over(self, runs: Runs, shape: Any = None, axes: Sequence[int] | None = None) -> "Spread":
+    def over(
+        self, runs: Runs, shape: Sequence[int] | None = None, axes: Sequence[int] | None = None
+    ) -> "Spread":
         """Broadcast to more runs, and to a larger `shape` in which this one lies along `axes`."""
         shape = self.shape if shape is None else tuple(shape)
         axes, at = range(len(self.shape)) if axes is None else axes, _axis(shape)
@@ -105,7 +107,7 @@ def _mapped(equation: Any, args: list[Spread], runs: Runs) -> list[Array]:
     return function(*map(lax.squeeze, (arg.array for arg in args), single))
 
 
-def _cond(branches: Sequence[Any], index: Spread, args: list[Spread], runs: Runs) -> list[Spread]:
+def _cond(branches: Sequence[Jaxpr], index: Spread, args: list[Spread], runs: Runs) -> list[Spread]:
     usual = min(range(len(branches)), key=lambda number: len(branches[number].eqns))
 
     def taking(number: int = usual) -> list[Spread]:
@@ -151,12 +153,12 @@ def _apply(equation: Any, args: list[Spread], branching: bool) -> list[Spread]:
     return list(map(Spread, _mapped(equation, args, runs), shapes))
 
 
-def batched(jaxpr: Any, args: Sequence[Spread], branching: bool) -> list[Spread]:
+def batched(jaxpr: Jaxpr, args: Sequence[Spread], branching: bool) -> list[Spread]:
     """Evaluate one run's jaxpr for every run. Without `branching`, a `cond` becomes a select."""
     return [Spread(each.array, each.shape) for each in _evaluated(jaxpr, args, branching)]
 
 
-def _evaluated(jaxpr: Any, args: Sequence[Spread], branching: bool) -> list[Spread]:
+def _evaluated(jaxpr: Jaxpr, args: Sequence[Spread], branching: bool) -> list[Spread]:
     values = {var: _Constant.common(value) for var, value in tracing.constants(jaxpr)}
     values.update(zip(jaxpr.invars, args, strict=True))
 

@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxgtd.engines import tracing
 
@@ -48,7 +48,7 @@ def _parameter(value: Any, coarse: bool) -> str:
     return text
 
 
-def _lines(jaxpr: Any, coarse: bool, with_values: bool = True) -> Iterator[str]:
+def _lines(jaxpr: Jaxpr, coarse: bool, with_values: bool = True) -> Iterator[str]:
     """Yield each operation, with its operands by number. No name of the user's is among them."""
     numbers = {var: str(number) for number, var in enumerate(jaxpr.invars)}
     for var, value in tracing.constants(jaxpr):
@@ -57,7 +57,7 @@ def _lines(jaxpr: Any, coarse: bool, with_values: bool = True) -> Iterator[str]:
     def literal(var: Literal) -> str:
         return _constant(var.val, coarse) if with_values else str(var.aval)
 
-    def operands(variables: Any) -> list[str]:
+    def operands(variables: Sequence[Var | Literal]) -> list[str]:
         return [literal(var) if isinstance(var, Literal) else numbers[var] for var in variables]
 
     for equation in jaxpr.eqns:
@@ -77,7 +77,7 @@ def _lines(jaxpr: Any, coarse: bool, with_values: bool = True) -> Iterator[str]:
     yield str(operands(jaxpr.outvars))
 
 
-def trace_digest(jaxpr: Any, coarse: bool = False) -> str:
+def trace_digest(jaxpr: Jaxpr, coarse: bool = False) -> str:
     """Return a hash of every operation and constant in a jaxpr, or raise `Opaque`.
 
     With `coarse`, float64 arrays count to eight digits: an exact solution's last bits differ
@@ -86,7 +86,7 @@ def trace_digest(jaxpr: Any, coarse: bool = False) -> str:
     return digest("\n".join(_lines(jaxpr, coarse)).encode())
 
 
-def form_digest(jaxpr: Any) -> str:
+def form_digest(jaxpr: Jaxpr) -> str:
     """Return a hash like `trace_digest`'s, which leaves out the values of the jaxpr's constants.
 
     The constants of a jaxpr inside it still count.

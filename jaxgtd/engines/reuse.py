@@ -4,13 +4,15 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from jaxgtd.engines.jax_state import flags
 from jaxgtd.typing import PyTree
+
+Made = TypeVar("Made")
 
 
 def signature(tree: PyTree) -> Hashable:
@@ -25,12 +27,12 @@ class Recent:
 
     def __init__(self, size: int) -> None:
         self._size, self._lock = size, threading.Lock()
-        self._entries: list[tuple[Any, Any]] = []
+        self._entries: list[tuple[object, Any]] = []
 
     def _same(self, left: Any, right: Any) -> bool:
         return bool(left == right)
 
-    def get(self, key: Any, make: Callable[[], Any]) -> Any:
+    def get(self, key: object, make: Callable[[], Made]) -> Made:
         # Making the value under the lock has threads wait for it, instead of each making its own.
         with self._lock:
             found = (at for at, (known, _) in enumerate(self._entries) if self._same(known, key))

@@ -4,7 +4,7 @@ A user's metric is traced once for each exact solution, and holds that solution'
 numbers taken out, the traces are equal, and one compiled program serves them all.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal, Var
 from jax.tree_util import Partial
 
 from jaxgtd.engines import tracing
 from jaxgtd.engines.digests import Opaque, form_digest
 
 
-def _literals(jaxpr: Any) -> list[Any]:
+def _literals(jaxpr: Jaxpr) -> list[Literal]:
     """Return the numbers that are written in a jaxpr, in the order in which they are used."""
     operands = [var for equation in jaxpr.eqns for var in equation.invars]
     return [var for var in (*operands, *jaxpr.outvars) if isinstance(var, Literal)]
@@ -28,14 +28,14 @@ def _literals(jaxpr: Any) -> list[Any]:
 @dataclass(frozen=True)
 class _Template:
     form: Hashable
-    jaxpr: Any = field(compare=False)
+    jaxpr: Jaxpr = field(compare=False)
 
     def __call__(self, numbers: list[Array], *args: Array) -> list[Array]:
         given = iter(numbers)
         values = {var: next(given) for var, _ in tracing.constants(self.jaxpr)}
         values.update(zip(self.jaxpr.invars, args, strict=True))
 
-        def read(variables: Any) -> list[Array]:
+        def read(variables: Sequence[Var | Literal]) -> list[Array]:
             return [next(given) if isinstance(var, Literal) else values[var] for var in variables]
 
         for equation in self.jaxpr.eqns:
@@ -44,7 +44,7 @@ class _Template:
         return read(self.jaxpr.outvars)
 
 
-def with_numbers_apart(jaxpr: Any) -> Partial:
+def with_numbers_apart(jaxpr: Jaxpr) -> Partial:
     """Return a function from the jaxpr's inputs to a list of its outputs.
 
     It is a pytree, whose leaves are the constants. Traces that differ in nothing else have the same
@@ -54,7 +54,8 @@ def with_numbers_apart(jaxpr: Any) -> Partial:
     if not jaxpr.effects:
         with suppress(Opaque):
             form = form_digest(jaxpr)
-    pairs = [*tracing.constants(jaxpr), *((var, var.val) for var in _literals(jaxpr))]
+    pairs: list[tuple[Any, Any]] = [*tracing.constants(jaxpr)]
+    pairs += [(var, var.val) for var in _literals(jaxpr)]
     numbers = [
         value if isinstance(value, jax.Array) else np.array(value, var.aval.dtype)
         for var, value in pairs

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgtd.engines.program import Carry, Inputs, Program, Refreshing
 from jaxgtd.typing import PyTree
@@ -22,7 +24,7 @@ CALLS = {
 class Stage(NamedTuple):
     """A jaxpr from the leaves of some of a run's parts, in order, to the leaves of others."""
 
-    jaxpr: Any
+    jaxpr: Jaxpr
     reads: tuple[str, ...]
     writes: tuple[str, ...]
 
@@ -43,7 +45,7 @@ def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
     """Return the shapes and types that one run of a block sees."""
 
     def shapes(tree: PyTree, axes: int) -> PyTree:
-        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+        def shape(leaf: Array) -> jax.ShapeDtypeStruct:
             kind = jax.dtypes.canonicalize_dtype(leaf.dtype)
             return jax.ShapeDtypeStruct(np.shape(leaf)[axes:], kind)
 
@@ -85,7 +87,7 @@ def trace(program: Program, run: dict[str, PyTree]) -> Traced:
     if not (isinstance(program, Refreshing) and program.refreshed_length):
         return traced
 
-    def entry(leaf: Any) -> Any:
+    def entry(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         is_long = leaf.shape == (program.refreshed_length,)
         return jax.ShapeDtypeStruct((), leaf.dtype) if is_long else leaf
 
@@ -97,13 +99,13 @@ def trace(program: Program, run: dict[str, PyTree]) -> Traced:
     )
 
 
-def constants(jaxpr: Any) -> list[tuple[Any, Any]]:
+def constants(jaxpr: Jaxpr) -> list[tuple[Var, Any]]:
     """Return the variables that a jaxpr closes over, each with its value."""
     variables = getattr(jaxpr, "jaxpr", jaxpr).constvars
     return list(zip(variables, getattr(jaxpr, "consts", ()), strict=True))
 
 
-def applied(equation: Any, *operands: Any) -> list[Any]:
+def applied(equation: JaxprEqn, *operands: Array) -> list[Array]:
     """Return the results of one equation of a jaxpr."""
     primitive = equation.primitive
     results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))

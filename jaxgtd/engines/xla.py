@@ -11,7 +11,6 @@ length: a whole chunk, a single step for a span's ragged ends, and the fold.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +27,8 @@ from jaxgtd.typing import PyTree
 _CHUNK = 32  # divides FOLD_EVERY
 
 Parts = dict[str, list[Spread]]
+
+Index = Array | np.int32 | int
 
 
 class _Steps:
@@ -60,7 +61,7 @@ class _Steps:
             {"own": state["own"]},
         )
 
-    def chunk(self, first: Array, length: int, low: Any, high: Any, state: Parts) -> Parts:
+    def chunk(self, first: Array, length: int, low: Index, high: Index, state: Parts) -> Parts:
         """Make steps `low` to `high` of the `length` that start at step `first`."""
         ahead = jax.vmap(self._prepared)(first + jnp.arange(length, dtype=jnp.int32))
 
@@ -123,7 +124,7 @@ class XlaEngine:
         parts = jax.eval_shape(_laid_out, inputs.streams, inputs.settings, carry)
         example = jax.tree.leaves(inputs.tables), *parts, np.zeros(2, np.int32)
 
-        def compiled(program: Callable[..., Parts]) -> Any:
+        def compiled(program: Callable[..., Parts]) -> Callable[..., Parts]:
             def advance(tables: list[Array], fixed: Parts, state: Parts, span: Array) -> Parts:
                 return program(_Steps(traced, not for_gpu, tables, fixed), state, span)
 

@@ -3,7 +3,6 @@
 import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,6 +17,7 @@ from jaxgtd.kernels.parameters import holds_foreign_code, split
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.samplers.acting import FIRST_GREEDY, Agent, act, acting_words, start_acting
 from jaxgtd.samplers.base import Dynamics
+from jaxgtd.typing import PyTree
 
 _TRIED_STATES = 16
 
@@ -29,12 +29,12 @@ class BehaviourStep(Step):
     bootstrap: str = "sampled"
     takes_allowed: bool = False
 
-    def agent(self, run: Context, state: Any) -> Agent:
+    def agent(self, run: Context, state: PyTree) -> Agent:
         return Agent(run.learner, state, self.bootstrap, self.takes_allowed)
 
     def update(
-        self, run: Context, state: Any, actor: Any, sample: Any, step_size: Array
-    ) -> tuple[Any, Any, Any]:
+        self, run: Context, state: PyTree, actor: PyTree, sample: PyTree, step_size: Array
+    ) -> tuple[PyTree, PyTree, PyTree]:
         transition = sample[0].transition(self.agent(run, state))
         return super().update(run, state, actor, (transition, sample[1]), step_size)
 
@@ -43,17 +43,17 @@ class BehaviourStep(Step):
 class ActingStep(BehaviourStep):
     """The learner acts, so only the random words are shared."""
 
-    def dynamics(self, tables: Any, stream: Stream) -> Dynamics:
+    def dynamics(self, tables: PyTree, stream: Stream) -> Dynamics:
         assert self.source is not None
         return self.source.dynamics(tables, stream.problem)
 
-    def words(self, tables: Any, stream: Stream) -> int:
+    def words(self, tables: PyTree, stream: Stream) -> int:
         return acting_words(self.dynamics(tables, stream))
 
     def start_shared(self, run: Context) -> None:
         return None
 
-    def start(self, run: Context, weights: Array) -> tuple[Any, Any]:
+    def start(self, run: Context, weights: Array) -> tuple[PyTree, PyTree]:
         state, _ = super().start(run, weights)
         return state, start_acting(self.dynamics(*run[:2]), self.agent(run, state), run.start_words)
 
@@ -61,8 +61,8 @@ class ActingStep(BehaviourStep):
         return shared, words
 
     def update(
-        self, run: Context, state: Any, actor: Any, sample: Any, step_size: Array
-    ) -> tuple[Any, Any, Any]:
+        self, run: Context, state: PyTree, actor: PyTree, sample: PyTree, step_size: Array
+    ) -> tuple[PyTree, PyTree, PyTree]:
         actor, transition, ended = act(
             self.dynamics(*run[:2]), self.agent(run, state), actor, sample
         )
@@ -135,7 +135,7 @@ class Control(LinearValues):
     def _try_policy(self) -> None:
         """Try a user's policy in a few states, so that a slip in it is named before any work."""
         step, weights = self.step, self.initial_weights
-        source: Any = dataclasses.replace(self.source, independent=False)
+        source: PyTree = dataclasses.replace(self.source, independent=False)
         dynamics = source.dynamics(source.tables([self.task.problem], []), np.int32(0))
 
         def policy(point: Array, words: Array) -> Array:

@@ -21,9 +21,10 @@ from jaxgtd.kernels import SparseFeatures
 from jaxgtd.kernels.parameters import split
 from jaxgtd.kernels.transition import Vector
 from jaxgtd.problems.finite import FiniteProblem
+from jaxgtd.problems.sampler import Sampler
 from jaxgtd.samplers.base import Source
 from jaxgtd.samplers.continuous import ContinuousDynamics
-from jaxgtd.values import count
+from jaxgtd.values import count, name_of
 
 # Up to this many one-hot features, selecting among all the weights is as fast as indexing them.
 _FEW_FEATURES = 16
@@ -33,6 +34,11 @@ class LinearValues(Experiment):
     @shared_by(lambda self: (self.task, self.traits.acts))
     def _environment_features(self) -> Vector:
         problem = self.task.problem
+        if isinstance(problem, Sampler):
+            if self.traits.acts:
+                raise InputError(f"{name_of(problem)} has no actions for a learner to choose.")
+            key = jax.random.key(0)
+            return jax.eval_shape(lambda: problem.step(problem.init(key), key)[1].features)
         dynamics = ContinuousDynamics(problem, "float32", sparse=True)
         describe = dynamics.action_features if self.traits.acts else dynamics.features
         with users_code(type(problem).__name__, not is_ours(problem)), jax.enable_x64(False):

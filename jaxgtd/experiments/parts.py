@@ -13,7 +13,6 @@ from jaxgtd.errors import Unavailable
 from jaxgtd.kernels.parameters import members
 from jaxgtd.problems.traits import ProblemTraits
 from jaxgtd.typing import Floats
-from jaxgtd.values import read_members
 
 AVERAGES = ("none", "weighted", "uniform", "tail")
 
@@ -102,4 +101,4 @@ class Task:
 
     @functools.cached_property
     def traits(self) -> ProblemTraits:
-        return ProblemTraits(**read_members(ProblemTraits, self.problem))
+        return ProblemTraits.of(self.problem)

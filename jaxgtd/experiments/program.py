@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,34 +19,35 @@ from jaxgtd.metrics.rewards import Episodes, Tally
 from jaxgtd.samplers import Sampler
 from jaxgtd.samplers.base import Source
 from jaxgtd.samplers.source import Sampling
+from jaxgtd.typing import PyTree
 
 
 class Stream(NamedTuple):
-    key: Any  # two uint32 words, from the root seed and the seed's index
-    problem: Any
-    hold: Any  # a threshold on a word
+    key: PyTree  # two uint32 words, from the root seed and the seed's index
+    problem: PyTree
+    hold: PyTree  # a threshold on a word
 
 
 class Tables(NamedTuple):
     """What all of a group's runs read."""
 
-    problem: Any
+    problem: PyTree
     # The learner's large arrays, by their place among its numbers, with a row for each value that
     # they take. Here an engine can read a part of one without the rest.
-    fields: dict[int, Any]
+    fields: dict[int, PyTree]
 
 
 class Setting(NamedTuple):
-    learner: list[Any]  # a large array is here as the number of its row
-    step_size: list[Any]
+    learner: list[PyTree]  # a large array is here as the number of its row
+    step_size: list[PyTree]
 
 
 class Run(NamedTuple):
     """A run's own state. Saved folders hold its leaves in this order."""
 
-    learner: Any
+    learner: PyTree
     average: Average | None
-    actor: Any
+    actor: PyTree
     tally: Tally | None
     episodes: Episodes | None
 
@@ -54,9 +55,9 @@ class Run(NamedTuple):
 class Context(NamedTuple):
     """What stays the same throughout a run."""
 
-    tables: Any
+    tables: PyTree
     stream: Stream
-    learner: Any
+    learner: PyTree
 
     def with_fields(self, fields: dict[str, Array]) -> "Context":
         return self._replace(learner=with_fields(self.learner, **fields)) if fields else self
@@ -86,41 +87,43 @@ class Step:
     def is_sparse(self) -> bool:
         return self.source is not None and self.source.sparse
 
-    def sampler(self, tables: Any, stream: Stream) -> Sampler:
+    def sampler(self, tables: PyTree, stream: Stream) -> Sampler:
         assert self.source is not None
         return self.sampling.wrapped(self.source.sampler(tables, stream.problem), stream.hold)
 
-    def words(self, tables: Any, stream: Stream) -> int:
+    def words(self, tables: PyTree, stream: Stream) -> int:
         """Return how many random words a step takes."""
         return self.sampler(tables, stream).words
 
-    def start_shared(self, run: Context) -> Any:
+    def start_shared(self, run: Context) -> PyTree:
         """Return the first state of what all the learner's settings share."""
         return self.sampler(run.tables, run.stream).start(run.start_words)
 
-    def start(self, run: Context, weights: Array) -> tuple[Any, Any]:
+    def start(self, run: Context, weights: Array) -> tuple[PyTree, PyTree]:
         """Return the learner's first state, and that of its actor if it has one."""
         given = sparse.SparseWeights(weights) if self.is_sparse else weights
         return jax.tree.map(jnp.asarray, run.learner.init(given)), None
 
-    def sample(self, run: Context, shared: Any, words: Array, rewards: bool) -> tuple[Any, Any]:
+    def sample(
+        self, run: Context, shared: PyTree, words: Array, rewards: bool
+    ) -> tuple[PyTree, PyTree]:
         sampler = self.sampler(run.tables, run.stream)
         shared, record = sampler.advance(shared, words)
         return shared, (sampler.observe(record), sampler.outcome(record) if rewards else None)
 
     def update(
-        self, run: Context, state: Any, actor: Any, sample: Any, step_size: Array
-    ) -> tuple[Any, Any, Any]:
+        self, run: Context, state: PyTree, actor: PyTree, sample: PyTree, step_size: Array
+    ) -> tuple[PyTree, PyTree, PyTree]:
         """Return the next state and actor, and the reward with whether the episode ended."""
         transition, outcome = sample
         return run.learner.update(state, transition, step_size), actor, outcome
 
-    def vectors(self, run: Context, state: Any) -> tuple[Any, Any]:
+    def vectors(self, run: Context, state: PyTree) -> tuple[PyTree, PyTree]:
         """Return the estimate, and the second weight vector if there is one."""
         second = run.learner.auxiliary(state) if self.has_auxiliary else None
         return run.learner.estimate(state), second
 
-    def shown_state(self, state: Any) -> Any:
+    def shown_state(self, state: PyTree) -> PyTree:
         """Return the state as a user's metric sees it."""
         return sparse.map_sparse_weights(sparse.SparseWeights.dense, state)
 
@@ -131,7 +134,7 @@ class RunProgram:
 
     step: Step
     words: int
-    learner: Any
+    learner: PyTree
     step_size: Hashable
     average: str
     tallies: bool
@@ -149,11 +152,11 @@ class RunProgram:
         return Context(tables.problem, stream, merge(self.learner, numbers))
 
     def vectors(
-        self, tables: Tables, stream: Stream, setting: Setting, state: Any
-    ) -> tuple[Any, Any]:
+        self, tables: Tables, stream: Stream, setting: Setting, state: PyTree
+    ) -> tuple[PyTree, PyTree]:
         return self.step.vectors(self.context(tables, stream, setting), state)
 
-    def start_shared(self, tables: Tables, stream: Stream) -> Any:
+    def start_shared(self, tables: Tables, stream: Stream) -> PyTree:
         return self.step.start_shared(Context(tables.problem, stream, None))
 
     def start_own(self, tables: Tables, stream: Stream, setting: Setting, weights: Array) -> Run:
@@ -174,12 +177,14 @@ class RunProgram:
     def noise(self, stream: Stream, t: Array) -> Array:
         return random_words(stream.key, t, self.words)
 
-    def schedule(self, setting: Setting, t: Array) -> tuple[Array, Any]:
+    def schedule(self, setting: Setting, t: Array) -> tuple[Array, PyTree]:
         learner = merge(self.learner, setting.learner)
         fields = {name: getattr(learner, name)(t) for name in self.scheduled}
         return merge(self.step_size, setting.step_size)(t), fields
 
-    def sample(self, tables: Tables, stream: Stream, shared: Any, noise: Array) -> tuple[Any, Any]:
+    def sample(
+        self, tables: Tables, stream: Stream, shared: PyTree, noise: Array
+    ) -> tuple[PyTree, PyTree]:
         rewards = self.tallies or self.episodes > 0 or self.cuts_traces
         return self.step.sample(Context(tables.problem, stream, None), shared, noise, rewards)
 
@@ -189,8 +194,8 @@ class RunProgram:
         stream: Stream,
         setting: Setting,
         own: Run,
-        sample: Any,
-        scheduled: Any,
+        sample: PyTree,
+        scheduled: PyTree,
     ) -> Run:
         run, (state, average, actor, tally, episodes) = self.context(tables, stream, setting), own
         if average is not None:

@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
+from jaxgtd.algorithms.protocols import Learner
 from jaxgtd.kernels import Transition
+from jaxgtd.typing import PyTree
 
 OWN_NOISE = (
     "draws random numbers from a key of its own, which is the same in every seed, so rates and "
@@ -16,17 +19,17 @@ OWN_NOISE = (
 )
 
 
-def _draws(equation: Any) -> bool:
+def _draws(equation: JaxprEqn) -> bool:
     inner = jaxprs_in_params(equation.params)
     return equation.primitive.name in ("random_bits", "threefry2x32") or any(map(draws, inner))
 
 
-def draws(jaxpr: Any) -> bool:
+def draws(jaxpr: Jaxpr) -> bool:
     """Say whether it draws random numbers from any key."""
     return any(map(_draws, jaxpr.eqns))
 
 
-def _reached(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
+def _reached(jaxpr: Jaxpr, sources: Iterable[Var]) -> set[Var]:
     """Return the variables that depend on any of `sources`."""
     reached = set(sources)
     for equation in jaxpr.eqns:
@@ -35,16 +38,16 @@ def _reached(jaxpr: Any, sources: Iterable[Any]) -> set[Any]:
     return reached
 
 
-def _among(variables: Iterable[Any], chosen: set[Any]) -> list[bool]:
+def _among(variables: Iterable[Var | Literal], chosen: set[Var]) -> list[bool]:
     return [not isinstance(var, Literal) and var in chosen for var in variables]
 
 
-def depending_on(jaxpr: Any, sources: Iterable[Any]) -> list[bool]:
+def depending_on(jaxpr: Jaxpr, sources: Iterable[Var]) -> list[bool]:
     """Say for each of a jaxpr's results whether it may depend on any of these variables."""
     return _among(jaxpr.outvars, _reached(jaxpr, sources))
 
 
-def shared_noise(init: Any, step: Any) -> str | None:
+def shared_noise(init: Jaxpr, step: Any) -> str | None:
     """Return how a recursion's noise is the same in every seed, if it is.
 
     Both jaxprs take a key first, and `step` then takes the state that `init` returns.
@@ -67,10 +70,10 @@ def shared_noise(init: Any, step: Any) -> str | None:
     return None
 
 
-def draws_own_noise(learner: Any, features: int) -> bool:
+def draws_own_noise(learner: Learner, features: int) -> bool:
     """Say whether a learner's update draws random numbers. Its key cannot differ by seed."""
 
-    def step(state: Any, vector: Any, number: Any) -> Any:
+    def step(state: PyTree, vector: Array, number: Array) -> PyTree:
         return learner.update(state, Transition(vector, number, number, vector, number), number)
 
     vector, number = (

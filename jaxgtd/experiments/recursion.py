@@ -23,11 +23,11 @@ from jaxgtd.kernels.parameters import is_key, members, merge, split, with_fields
 from jaxgtd.metrics.base import Reference
 from jaxgtd.problems import arrays
 from jaxgtd.problems.saddle import SaddleProblem
-from jaxgtd.samplers import make_sampler
 from jaxgtd.samplers.source import Sampling, behaviour_chain
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.theory.schedules import Timescales
 from jaxgtd.theory.solutions.solution import FixedPoint
+from jaxgtd.typing import PyTree
 from jaxgtd.values import count
 
 SAME_NOISE = "so every seed has the same noise, and rates and intervals would be wrong."
@@ -39,15 +39,15 @@ class _StoredKey:
     """A JAX key in a state, as the words that an engine and a folder can hold."""
 
     words: Array
-    implementation: Any = dataclasses.field(metadata={"static": True})
+    implementation: Hashable = dataclasses.field(metadata={"static": True})
 
 
 def _key(words: Array) -> Array:
     return jax.random.wrap_key_data(words, impl="threefry2x32")
 
 
-def _stored(state: Any) -> Any:
-    def stored(leaf: Any) -> Any:
+def _stored(state: PyTree) -> PyTree:
+    def stored(leaf: PyTree) -> PyTree:
         if is_key(leaf):
             return _StoredKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
         return jnp.asarray(leaf)
@@ -55,8 +55,8 @@ def _stored(state: Any) -> Any:
     return jax.tree.map(stored, state)
 
 
-def _restored(state: Any) -> Any:
-    def restored(node: Any) -> Any:
+def _restored(state: PyTree) -> PyTree:
+    def restored(node: PyTree) -> PyTree:
         if isinstance(node, _StoredKey):
             return jax.random.wrap_key_data(node.words, impl=node.implementation)
         return node
@@ -68,24 +68,24 @@ def _restored(state: Any) -> Any:
 class RecursionStep(Step):
     dtype: str = "float32"
     # The type of each leaf of the state, which for a Python number from `init` the step decides.
-    types: tuple[Any, ...] | None = None
+    types: tuple[np.dtype, ...] | None = None
 
     # Random draws take XLA seconds to optimise, and a start runs only once.
     start_options: ClassVar[dict[str, int]] = {"xla_backend_optimization_level": 0}
     starts_on_schedule: ClassVar[bool] = False
 
-    def _bound(self, run: Context) -> Any:
+    def _bound(self, run: Context) -> PyTree:
         if self.source is None:
             return run.learner
         return with_fields(run.learner, sampler=self.sampler(run.tables, run.stream))
 
-    def words(self, tables: Any, stream: Stream) -> int:
+    def words(self, tables: PyTree, stream: Stream) -> int:
         return 2
 
     def start_shared(self, run: Context) -> None:
         return None
 
-    def start(self, run: Context, weights: Array) -> tuple[Any, None]:
+    def start(self, run: Context, weights: Array) -> tuple[PyTree, None]:
         leaves, form = jax.tree.flatten(_stored(self._bound(run).init(_key(run.start_words))))
         if self.types is not None:
             leaves = [leaf.astype(kind) for leaf, kind in zip(leaves, self.types, strict=True)]
@@ -95,29 +95,29 @@ class RecursionStep(Step):
         return shared, words
 
     def update(
-        self, run: Context, state: Any, actor: None, sample: Array, step_size: Array
-    ) -> tuple[Any, None, None]:
+        self, run: Context, state: PyTree, actor: None, sample: Array, step_size: Array
+    ) -> tuple[PyTree, None, None]:
         return _stored(self._bound(run).step(_restored(state), _key(sample), step_size)), None, None
 
-    def estimate(self, run: Context, state: Any) -> Any:
+    def estimate(self, run: Context, state: PyTree) -> PyTree:
         return self._bound(run).estimate(_restored(state))
 
-    def vectors(self, run: Context, state: Any) -> tuple[Array, None]:
+    def vectors(self, run: Context, state: PyTree) -> tuple[Array, None]:
         leaves = jax.tree.leaves(self.estimate(run, state))
         return jnp.concatenate([jnp.ravel(leaf).astype(self.dtype) for leaf in leaves]), None
 
-    def shown_state(self, state: Any) -> Any:
+    def shown_state(self, state: PyTree) -> PyTree:
         return _restored(state)
 
 
 class _Traced(NamedTuple):
-    estimate: Any  # its shapes
+    estimate: PyTree  # its shapes
     shared_noise: str | None
     reads_step_size: bool
-    types: tuple[Any, ...] | None
+    types: tuple[np.dtype, ...] | None
 
 
-def _promoted(init: Any, step: Any) -> tuple[Any, ...] | None:
+def _promoted(init: Any, step: Any) -> tuple[np.dtype, ...] | None:
     """Return the state's types, if a step promotes a Python number from `init`, as in a scan."""
     before, after = ([var.aval for var in jaxpr.outvars] for jaxpr in (init, step))
     if len(before) != len(after):
@@ -156,15 +156,15 @@ class UsersRecursion(Experiment):
                 [self.task.problem], [self.exact.chain()] if step.source.independent else []
             )
 
-        def context(words: Array, tables: Any, numbers: Any) -> Context:
+        def context(words: Array, tables: PyTree, numbers: PyTree) -> Context:
             return Context(
                 tables, Stream(words, jnp.int32(0), jnp.uint32(0)), merge(structure, numbers)
             )
 
-        def start(*given: Any) -> Any:
+        def start(*given: PyTree) -> PyTree:
             return step.start(context(*given), jnp.zeros(()))[0]
 
-        def advance(words: Array, state: Any, step_size: Array, *given: Any) -> Any:
+        def advance(words: Array, state: PyTree, step_size: Array, *given: PyTree) -> PyTree:
             run = context(np.zeros(2, np.uint32), *given)  # type: ignore[arg-type]
             first = {k: members(run.learner)[k](jnp.int32(0)) for k in self.algorithm.schedules}
             return step.update(run.with_fields(first), state, None, words, step_size)[0]
@@ -227,12 +227,12 @@ class UsersRecursion(Experiment):
         self.given_fixed_point  # noqa: B018 - refuses one of the wrong shape
 
     @cached_property
-    def _on_host(self) -> Any:
+    def _on_host(self) -> PyTree:
         """The recursion with its problem, for the methods that are called outside a run."""
         if self.task.problem is None:
             return self.algorithm.learner
         with jax.enable_x64(True):
-            sampler = make_sampler(self.task.problem, **vars(self.sampling))
+            sampler = self.sampling.sampler(self.task.problem)
         return with_fields(self.algorithm.learner, sampler=sampler)
 
     def own_metric(self, name: str) -> Callable[[Array], Array]:
@@ -262,7 +262,7 @@ class UsersRecursion(Experiment):
         if found is None:
             return None
         wanted = jax.tree.leaves(self._traced.estimate)
-        tree: Any = jax.tree.structure(self._traced.estimate)
+        tree: PyTree = jax.tree.structure(self._traced.estimate)
         try:
             leaves = [
                 arrays.finite(name, arrays.numeric(name, leaf))

@@ -1,6 +1,6 @@
 """A running weighted average that keeps its digits in float32."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import chex
 import jax
@@ -8,24 +8,25 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxgtd.kernels.transition import Scalar
+from jaxgtd.typing import PyTree
 
 
 class Average(NamedTuple):
     """Three running sums, each a pair: of the weighted points, and of the weights."""
 
-    recent: tuple[Any, Array]  # since the last fold
-    total: tuple[Any, Array]
-    lost: tuple[Any, Array]  # what rounding took from `total`
+    recent: tuple[PyTree, Array]  # since the last fold
+    total: tuple[PyTree, Array]
+    lost: tuple[PyTree, Array]  # what rounding took from `total`
 
 
-def average_init(point: Any) -> Average:
+def average_init(point: PyTree) -> Average:
     """Return the empty average of arrays or pytrees shaped like `point`."""
     dtype = jnp.result_type(*jax.tree.leaves(point), float)
     zeros = (jax.tree.map(lambda leaf: jnp.zeros_like(leaf, dtype), point), jnp.zeros((), dtype))
     return Average(zeros, zeros, zeros)
 
 
-def average_add(average: Average, point: Any, weight: Scalar = 1.0) -> Average:
+def average_add(average: Average, point: PyTree, weight: Scalar = 1.0) -> Average:
     """Add a point. Call `average_fold` every few hundred points, or after each for simplicity."""
     points, weights = average.recent
     chex.assert_trees_all_equal_shapes(points, jax.tree.map(jnp.asarray, point))
@@ -41,12 +42,12 @@ def average_fold(average: Average) -> Average:
     return Average(jax.tree.map(jnp.zeros_like, due), total, lost)
 
 
-def average_sums(average: Average) -> tuple[Any, Array]:
+def average_sums(average: Average) -> tuple[PyTree, Array]:
     """Return Σ weight·point and Σ weight."""
     return jax.tree.map(lambda recent, total, lost: total + (recent + lost), *average)
 
 
-def average_value(average: Average, empty: Any) -> Any:
+def average_value(average: Average, empty: PyTree) -> PyTree:
     """Return Σ weight·point / Σ weight, or `empty` while no weight has been added.
 
     >>> average = average_add(average_add(average_init(0.0), 1.0, weight=3.0), 5.0)

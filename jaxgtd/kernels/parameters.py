@@ -9,12 +9,15 @@ import dataclasses
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 
 from jaxgtd.errors import is_ours
+from jaxgtd.typing import PyTree
+
+Instance = TypeVar("Instance")
 
 
 class _Node(NamedTuple):
@@ -24,20 +27,20 @@ class _Node(NamedTuple):
 
 class _Fixed(NamedTuple):
     kind: type  # so that 1 and True differ
-    value: Any
+    value: Hashable
 
 
 class _Tree(NamedTuple):
     """A list, a dict or another pytree that cannot be hashed."""
 
-    form: Any
+    form: jax.tree_util.PyTreeDef
     leaves: tuple[Hashable, ...]
 
 
 class _Key(NamedTuple):
     """A JAX key, whose words are the number."""
 
-    implementation: Any
+    implementation: Hashable
 
 
 def _hashes(value: object) -> bool:
@@ -48,10 +51,10 @@ def _hashes(value: object) -> bool:
     return True
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> TypeGuard[jax.Array]:
     """Say whether it is an array of JAX's keys, or the shape of one."""
-    is_array = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
-    return is_array and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    arrays = jax.Array, jax.ShapeDtypeStruct
+    return isinstance(value, arrays) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _is_number(value: object) -> bool:
@@ -64,7 +67,7 @@ def _is_instance(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def split(value: Any) -> tuple[list[Any], Hashable]:
+def split(value: object) -> tuple[list[PyTree], Hashable]:
     """Return the numbers in `value`, and a hashable structure from which `merge` rebuilds it."""
     if is_key(value):
         return [jax.random.key_data(value)], _Key(jax.random.key_impl(value))
@@ -76,7 +79,7 @@ def split(value: Any) -> tuple[list[Any], Hashable]:
             return [], _Fixed(type(value), value)
         parts = list(map(split, items))
         return [n for found, _ in parts for n in found], _Tree(form, tuple(s for _, s in parts))
-    numbers: list[Any] = []
+    numbers: list[PyTree] = []
     fields = []
     for name, item in members(value).items():
         # A rebuilt instance may hold JAX's placeholders where its numbers were.
@@ -105,12 +108,12 @@ def _slots(value: object) -> Sequence[str]:
     return getattr(value, "_number_fields", ())
 
 
-def merge(structure: Hashable, numbers: Sequence[Any]) -> Any:
+def merge(structure: Hashable, numbers: Sequence[PyTree]) -> PyTree:
     """Rebuild what `split` took apart. Validation is skipped, since the numbers may be traced."""
     return _merge(structure, iter(numbers))
 
 
-def _merge(structure: Any, numbers: Iterator[Any]) -> Any:
+def _merge(structure: Hashable, numbers: Iterator[PyTree]) -> PyTree:
     if structure is None:
         return next(numbers)
     if isinstance(structure, _Fixed):
@@ -119,7 +122,8 @@ def _merge(structure: Any, numbers: Iterator[Any]) -> Any:
         return jax.random.wrap_key_data(next(numbers), impl=structure.implementation)
     if isinstance(structure, _Tree):
         return structure.form.unflatten([_merge(part, numbers) for part in structure.leaves])
-    value: Any = object.__new__(structure.kind)
+    assert isinstance(structure, _Node)
+    value: PyTree = object.__new__(structure.kind)
     for name, part in structure.fields:
         object.__setattr__(value, name, _merge(part, numbers))
     if hasattr(value, "__dict__"):
@@ -127,7 +131,7 @@ def _merge(structure: Any, numbers: Iterator[Any]) -> Any:
     return value
 
 
-def with_fields(value: Any, **changes: Any) -> Any:
+def with_fields(value: Instance, **changes: object) -> Instance:
     """Return a copy with some fields changed. Nothing is validated, so they may be traced."""
     changed = copy.copy(value)
     for name, item in changes.items():
@@ -142,7 +146,7 @@ class Parameters:
         jax.tree_util.register_pytree_node(cls, split, merge)
 
 
-def holds_foreign_code(structure: Any) -> bool:
+def holds_foreign_code(structure: object) -> bool:
     """Say whether a structure holds anything but plain values and jaxgtd's own code."""
     if _is_instance(structure) and is_ours(structure):
         structure = tuple(vars(structure).values())
@@ -152,12 +156,12 @@ def holds_foreign_code(structure: Any) -> bool:
     return not (plain or is_ours(structure) or structure in (str, int, bool, tuple, type(None)))
 
 
-def unhashable_field(value: Any) -> str | None:
+def unhashable_field(value: object) -> str | None:
     """Return the name of a field that holds neither numbers nor anything that can be compared."""
     return next((k for k, item in members(value).items() if not _hashes(split(item)[1])), None)
 
 
-def changed_fields(value: Any) -> Iterator[tuple[str, Any]]:
+def changed_fields(value: Any) -> Iterator[tuple[str, object]]:
     """Yield a dataclass's fields, but for those at their defaults."""
     for field in dataclasses.fields(value):
         item = getattr(value, field.name)

@@ -5,7 +5,7 @@ Both take the arithmetic that the updates are written in, so each update is stat
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxgtd.typing import PyTree
 
 Scalar = Array | float
 
@@ -63,7 +65,7 @@ class SparseFeatures:
         return (*self.indices.shape[:-1], self.size)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.values.dtype
 
     def dense(self) -> Array:
@@ -71,7 +73,7 @@ class SparseFeatures:
         hits = self.indices[..., None] == jnp.arange(self.size, dtype=self.indices.dtype)
         return jnp.sum(jnp.where(hits, self.values[..., None], 0), axis=-2)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.dense(), dtype)
 
     def dot(self, weights: "Weights") -> Array:
@@ -150,7 +152,7 @@ class SparseWeights:
         return self.values.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.values.dtype
 
     def zeros_like(self) -> "SparseWeights":
@@ -223,19 +225,19 @@ Weights = Array | SparseWeights
 Features = Array | SparseFeatures
 
 
-def zeros_like(weights: Weights) -> Any:
+def zeros_like(weights: Weights) -> Weights:
     return weights.zeros_like() if isinstance(weights, SparseWeights) else jnp.zeros_like(weights)
 
 
-def is_sparse_weights(node: Any) -> bool:
+def is_sparse_weights(node: object) -> bool:
     return isinstance(node, SparseWeights)
 
 
-def sparse_weights_in(state: Any) -> list[SparseWeights]:
+def sparse_weights_in(state: PyTree) -> list[SparseWeights]:
     return [leaf for leaf in jax.tree.leaves(state, is_sparse_weights) if is_sparse_weights(leaf)]
 
 
-def map_sparse_weights(function: Any, state: Any) -> Any:
+def map_sparse_weights(function: Callable[[SparseWeights], PyTree], state: PyTree) -> PyTree:
     """Apply `function` to the sparse weights in a pytree, and leave the rest of it as it is."""
     return jax.tree.map(
         lambda leaf: function(leaf) if is_sparse_weights(leaf) else leaf,

@@ -1,6 +1,6 @@
 """Projection and averaging as links of an optax chain. Put them last, projection first."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,16 @@ from jaxgtd.kernels.averaging import (
 )
 from jaxgtd.kernels.projection import project_l2
 from jaxgtd.kernels.transition import Scalar
+from jaxgtd.typing import PyTree
 
 
 class AveragingState(NamedTuple):
     updates: Array
     sums: Average
-    average: Any
+    average: PyTree
 
 
-def _needed(params: Any, name: str) -> Any:
+def _needed(params: PyTree, name: str) -> PyTree:
     if params is None:
         raise ValueError(f"{name} needs the parameters: call update(updates, state, params).")
     return params
@@ -33,7 +34,7 @@ def _needed(params: Any, name: str) -> Any:
 def projection_transform(radius: Scalar) -> optax.GradientTransformation:
     """Return a link that shortens an update so that the parameters stay within `radius`."""
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         moved = optax.apply_updates(_needed(params, "projection_transform"), updates)
         # Adding the correction leaves an update inside the ball exactly as it was.
         corrected = jax.tree.map(
@@ -51,10 +52,12 @@ def averaging_transform(weight: optax.Schedule | None = None) -> optax.GradientT
     Wang et al. (2017). Read the result with `optax.tree.get(state, "average")`.
     """
 
-    def init(params: Any) -> AveragingState:
+    def init(params: PyTree) -> AveragingState:
         return AveragingState(jnp.zeros((), jnp.int32), average_init(params), params)
 
-    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, AveragingState]:
+    def update(
+        updates: PyTree, state: PyTree, params: PyTree = None
+    ) -> tuple[PyTree, AveragingState]:
         dtype = state.sums.recent[1].dtype
         share = jnp.asarray(1 if weight is None else weight(state.updates), dtype)
         sums = average_fold(average_add(state.sums, _needed(params, "averaging_transform"), share))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxgtd.kernels.averaging import Average, average_add, average_init, average_sums
 from jaxgtd.metrics.base import BuiltInMetric, Measure, Snapshot, Subject, WithoutAnswer
@@ -17,7 +18,7 @@ class Tally(NamedTuple):
     ended: Array  # whether one has
 
     @classmethod
-    def empty(cls, dtype: Any) -> "Tally":
+    def empty(cls, dtype: DTypeLike) -> "Tally":
         zero = jnp.zeros((), dtype)
         return cls(average_init(zero), zero, zero, jnp.zeros((), bool))
 
@@ -41,7 +42,7 @@ class Episodes(NamedTuple):
     age: Array
 
     @classmethod
-    def empty(cls, count: int, dtype: Any) -> "Episodes":
+    def empty(cls, count: int, dtype: DTypeLike) -> "Episodes":
         logs = jnp.zeros(count + 1, dtype), jnp.zeros(count + 1, jnp.int32)
         return cls(*logs, jnp.int32(0), jnp.zeros((), dtype), jnp.int32(0))
 

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from jaxgtd.engines.templates import with_numbers_apart
 from jaxgtd.errors import InputError, Unavailable, users_code
 from jaxgtd.metrics.base import BuiltInMetric, Measure, Snapshot, Subject
 from jaxgtd.typing import PyTree
-from jaxgtd.values import flag, set_fields, shown
+from jaxgtd.values import flag, name_of, set_fields, shown
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Metric:
     ('weight',)
     """
 
-    compute: Callable[[Any, Any], Any]
+    compute: Callable[[PyTree, Any], ArrayLike]
     name: str | None = None
     dims: tuple[str, ...] = ()
     higher_is_better: bool | None = None
@@ -51,7 +52,7 @@ class Metric:
         dims = (self.dims,) if isinstance(self.dims, str) else tuple(self.dims)
         if not all(isinstance(dim, str) for dim in dims) or len(set(dims)) < len(dims):
             raise InputError(f"a metric's dims must be different names, not {shown(self.dims)}.")
-        name = self.name or getattr(self.compute, "__name__", type(self.compute).__name__)
+        name = self.name or name_of(self.compute)
         set_fields(self, name=str(name), dims=dims)
         if self.higher_is_better is not None:
             set_fields(self, higher_is_better=flag("higher_is_better", self.higher_is_better))
@@ -112,7 +113,7 @@ class UsersMeasure:
     """Two measures of one metric are equal if what they depend on is the same."""
 
     _metric: AnyMetric = field(compare=False)
-    _plain: Callable[[PyTree, Array], Array] = field(compare=False)
+    _plain: Callable[[PyTree, Array], ArrayLike] = field(compare=False)
     _depends_on: Hashable
 
     @cached_property

@@ -1,13 +1,13 @@
 """Validated descriptions of problems. Built-in ones are named in a sweep: see `jaxgtd list`."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jaxgtd.problems import classic
 from jaxgtd.problems.continuous import Circle, Environment, MountainCar
 from jaxgtd.problems.finite import FiniteProblem, finite_problem
 from jaxgtd.problems.garnet import garnet
 from jaxgtd.problems.saddle import Ball, Box, SaddleProblem, metropolis_chain, saddle_problem, wang
+from jaxgtd.problems.sampler import Sampler
 
 __all__ = [
     "Ball",
@@ -20,9 +20,9 @@ __all__ = [
     "saddle_problem",
 ]
 
-Problem = FiniteProblem | SaddleProblem | Environment
+Problem = FiniteProblem | SaddleProblem | Environment | Sampler
 
-BUILT_IN: dict[str, Callable[..., Any]] = {
+BUILT_IN: dict[str, Callable[..., object]] = {
     "garnet": garnet,
     "baird": classic.baird,
     "boyan": classic.boyan,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
 from jaxgtd import limits
@@ -60,7 +60,7 @@ def finite(name: str, array: Floats) -> Floats:
     return array
 
 
-def shaped(name: str, value: Any, layouts: Mapping[str, tuple[int | None, ...]]) -> Floats:
+def shaped(name: str, value: object, layouts: Mapping[str, tuple[int | None, ...]]) -> Floats:
     """Return an array in one of `layouts`, in which None is any length from 1 up."""
     array = numeric(name, value)
     for sizes in layouts.values():
@@ -76,7 +76,7 @@ def shaped(name: str, value: Any, layouts: Mapping[str, tuple[int | None, ...]])
     raise InputError(f"{name} has shape {list(array.shape)}, but must be {wanted}.")
 
 
-def vector(name: str, value: Any, size: int | None = None) -> Floats:
+def vector(name: str, value: object, size: int | None = None) -> Floats:
     return finite(name, shaped(name, value, {"[features]": (size,)}))
 
 
@@ -119,7 +119,7 @@ def normalised(
     return weights / sums[rows]
 
 
-def narrowed(name: str, values: Any, dtype: str) -> NDArray[Any]:
+def narrowed(name: str, values: ArrayLike, dtype: str) -> NDArray[np.generic]:
     """Return numbers in a sweep's float type, or as 32-bit integers. None may wrap round."""
     array = np.asarray(values)
     kinds = {"f": dtype, "i": "int32", "u": "uint32"}

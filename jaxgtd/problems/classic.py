@@ -1,13 +1,12 @@
 """The field's small standard problems. Each function returns the keys of a problem file."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
 from jaxgtd.values import choice, count, number
 
-Keys = dict[str, Any]
+Keys = dict[str, object]
 
 
 def baird() -> Keys:

@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxgtd.kernels.features import fourier_features, radial_features, tile_features
 from jaxgtd.kernels.parameters import Parameters
 from jaxgtd.kernels.transition import Vector
 from jaxgtd.problems.finite import FiniteProblem, finite_problem
+from jaxgtd.typing import PyTree
 from jaxgtd.values import choice, count, number, set_fields
 
 
@@ -37,13 +39,13 @@ class Environment(Protocol):
     @property
     def discount(self) -> float: ...
 
-    def reset(self, key: Array) -> Any:
+    def reset(self, key: Array) -> PyTree:
         """Return an episode's first state."""
 
-    def step(self, state: Any, action: Array, key: Array) -> tuple[Any, Any, Any]:
+    def step(self, state: PyTree, action: Array, key: Array) -> tuple[PyTree, ArrayLike, ArrayLike]:
         """Return the next state, the reward and whether the episode has terminated."""
 
-    def features(self, state: Any) -> Vector:
+    def features(self, state: PyTree) -> Vector:
         """Return the state's [d] features: an array, or `SparseFeatures`."""
 
 

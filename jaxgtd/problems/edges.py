@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse import csgraph
 
@@ -30,7 +29,7 @@ class Edges(NamedTuple):
     reward: Floats
     terminal: Mask
 
-    def take(self, which: NDArray[Any]) -> "Edges":
+    def take(self, which: Ints | Mask) -> "Edges":
         return Edges._make(column[which] for column in self)
 
     def ordered(self) -> "Edges":
@@ -69,7 +68,7 @@ def _is_by_action(value: Any) -> bool:
     return rows == columns and not (plain and len(matrices) == rows)
 
 
-def _rows(name: str, value: Any) -> tuple[sparse.csr_array, tuple[int, ...]]:
+def _rows(name: str, value: object) -> tuple[sparse.csr_array, tuple[int, ...]]:
     """Return an array as a sparse matrix with its last axis as the columns, and its shape."""
     if (matrices := _matrices(value)) is not None:
         parts, shapes = zip(*(_rows(name, matrix) for matrix in matrices), strict=True)
@@ -93,7 +92,7 @@ def shape_of(name: str, value: Any) -> tuple[int, ...]:
     return value.shape if sparse.issparse(value) else arrays.numeric(name, value).shape
 
 
-def _pair_rows(name: str, value: Any, layout: str) -> tuple[sparse.csr_array, Sizes]:
+def _pair_rows(name: str, value: object, layout: str) -> tuple[sparse.csr_array, Sizes]:
     """Return a matrix whose row s·A + a belongs to state s and action a."""
     matrix, shape = _rows(name, value)
     states, by_state = shape[-1] if shape else 0, layout == STATE_FIRST
@@ -123,7 +122,9 @@ def _pair_rows(name: str, value: Any, layout: str) -> tuple[sparse.csr_array, Si
     return matrix, sizes
 
 
-def from_matrix(transitions: Any, layout: str | None, notes: list[str]) -> tuple[Edges, Sizes, str]:
+def from_matrix(
+    transitions: object, layout: str | None, notes: list[str]
+) -> tuple[Edges, Sizes, str]:
     """Return edges with no reward yet, from a dense or sparse array, and the layout that it has."""
     found = layout or (ACTION_FIRST if _is_by_action(transitions) else STATE_FIRST)
     matrix, sizes = _pair_rows("transitions", transitions, found)
@@ -139,7 +140,7 @@ def from_matrix(transitions: Any, layout: str | None, notes: list[str]) -> tuple
     return edges, sizes, found
 
 
-def from_list(edges: Any) -> tuple[Edges, Sizes, bool]:
+def from_list(edges: object) -> tuple[Edges, Sizes, bool]:
     """Return edges from rows (state, action, next, probability[, reward]), and if they pay."""
     table = arrays.shaped("edges", edges, {"[edges, 4]": (None, 4), "[edges, 5]": (None, 5)})
     state, next_state = (arrays.indices("edges", table[:, i], limits.STATES) for i in (0, 2))
@@ -152,7 +153,7 @@ def from_list(edges: Any) -> tuple[Edges, Sizes, bool]:
     return found.ordered(), sizes, paid
 
 
-def edge_rewards(rewards: Any, edges: Edges, sizes: Sizes, layout: str) -> Floats:
+def edge_rewards(rewards: object, edges: Edges, sizes: Sizes, layout: str) -> Floats:
     """Return each edge's reward from an array over states, pairs or moves."""
     states, actions, has_actions = sizes
     shape = shape_of("rewards", rewards)

@@ -1,10 +1,12 @@
 """Finite Markov decision processes, validated once when they are built."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgtd import limits
 from jaxgtd.errors import InputError
@@ -13,7 +15,7 @@ from jaxgtd.problems.edge_tables import columns_of
 from jaxgtd.problems.edges import Edges, lazier, reached
 from jaxgtd.problems.labels import aligned
 from jaxgtd.problems.moves import Moves, checked_moves
-from jaxgtd.typing import Floats, Ints, Mask
+from jaxgtd.typing import Floats, Ints, Mask, PyTree
 from jaxgtd.values import count, number
 
 
@@ -60,6 +62,11 @@ class FiniteProblem:
         """How many numbers it holds."""
         held: Any = (*self.edges, self.given_features, self.given_action_features)
         return sum(map(np.size, held))
+
+    @property
+    def tables(self) -> list[PyTree]:
+        """The arrays that, with its other fields, tell it from any other problem."""
+        return [self.edges]
 
     @property
     def uniform_policy(self) -> Floats:
@@ -145,22 +152,22 @@ class FiniteProblem:
 
 
 def finite_problem(
-    transitions: Any = None,
-    rewards: Any = None,
+    transitions: object = None,
+    rewards: object = None,
     discount: float | None = None,
     *,
-    edges: Any = None,
-    features: Any = None,
-    action_features: Any = None,
-    behaviour: Any = None,
-    target: Any = None,
-    initial: Any = None,
-    terminal: Any = None,
-    initial_weights: Any = None,
+    edges: object = None,
+    features: ArrayLike | None = None,
+    action_features: ArrayLike | None = None,
+    behaviour: ArrayLike | None = None,
+    target: ArrayLike | None = None,
+    initial: ArrayLike | None = None,
+    terminal: ArrayLike | None = None,
+    initial_weights: ArrayLike | None = None,
     laziness: float = 0.0,
     feature_scale: float = 1.0,
     layout: str | None = None,
-    allowed: Any = None,
+    allowed: ArrayLike | None = None,
 ) -> FiniteProblem:
     """Check the keys of a problem file, and return the problem.
 
@@ -245,7 +252,7 @@ def _checked(keys: dict[str, Any], notes: list[str]) -> FiniteProblem:
     return adjusted(problem, discount, keys["laziness"])
 
 
-def adjusted(problem: FiniteProblem, discount: Any, laziness: Any) -> FiniteProblem:
+def adjusted(problem: FiniteProblem, discount: float, laziness: float) -> FiniteProblem:
     """Return the problem with this discount, and made lazier by this much."""
     discount = number("discount", discount, least=0, most=1)
     if discount == 1 and not problem.episodic:
@@ -257,7 +264,7 @@ def adjusted(problem: FiniteProblem, discount: Any, laziness: Any) -> FiniteProb
     return replace(problem, edges=edges, discount=discount)
 
 
-def _policy(name: str, value: Any, moves: Moves, notes: list[str]) -> Floats:
+def _policy(name: str, value: object, moves: Moves, notes: list[str]) -> Floats:
     (states, actions), live, allowed = moves.allowed.shape, moves.live, moves.allowed
     uniform = allowed / allowed.sum(axis=1, keepdims=True)
     if value is None:
@@ -279,7 +286,7 @@ def _policy(name: str, value: Any, moves: Moves, notes: list[str]) -> Floats:
     return table / table.sum(axis=1, keepdims=True)
 
 
-def _initial(value: Any, live: Mask, notes: list[str]) -> Floats:
+def _initial(value: object, live: Mask, notes: list[str]) -> Floats:
     if value is None:
         return live / live.sum()
     distribution = arrays.shaped("initial", value, {"[S]": (live.size,)})
@@ -293,7 +300,11 @@ def _initial(value: Any, live: Mask, notes: list[str]) -> Floats:
 
 
 def _features(
-    name: str, value: Any, shape: dict[str, Any], unused: Mask, scale: float
+    name: str,
+    value: object,
+    shape: Mapping[str, tuple[int | None, ...]],
+    unused: Mask,
+    scale: float,
 ) -> Floats | None:
     if value is None:
         return None

@@ -1,7 +1,5 @@
 """Random Garnet problems (Archibald, McKinnon and Thomas, 1995)."""
 
-from typing import Any
-
 import numpy as np
 
 from jaxgtd import limits
@@ -35,7 +33,7 @@ def garnet(
     instance: int = 0,
     off_policy: bool = False,
     discount: float = 0.9,
-) -> dict[str, Any]:
+) -> dict[str, object]:
     """A random MDP with rewards uniform on [0, 1], and "tabular" or random unit features."""
     states = count("states", states, most=limits.STATES)
     actions = count("actions", actions, most=limits.ACTIONS)

@@ -26,7 +26,7 @@ class Moves(NamedTuple):
     allowed: Mask  # [S, A]; all true in a terminal state
 
 
-def live_states(terminal: Any, states: int) -> Mask:
+def live_states(terminal: object, states: int) -> Mask:
     live = np.ones(states, bool)
     if terminal is not None:
         listed = np.atleast_1d(arrays.numeric("terminal", terminal))
@@ -40,7 +40,7 @@ def live_states(terminal: Any, states: int) -> Mask:
     return live
 
 
-def _allowed_by(given: Any, sizes: Sizes) -> Mask:
+def _allowed_by(given: object, sizes: Sizes) -> Mask:
     if given is None:
         return np.ones(sizes[:2], bool)
     table = arrays.shaped("allowed", given, {"[S, A]": sizes[:2]})
@@ -77,7 +77,7 @@ def _paying_edges(keys: dict[str, Any], notes: list[str]) -> tuple[Edges, Sizes,
     return edges, sizes, barred
 
 
-def _note_unpaid(rewards: Any, live: Mask, sizes: Sizes, notes: list[str]) -> None:
+def _note_unpaid(rewards: object, live: Mask, sizes: Sizes, notes: list[str]) -> None:
     """Rewards by state are paid on leaving it, and no run leaves a terminal state."""
     by_state = [(sizes.states,), sizes[:2]] if sizes.has_actions else [(sizes.states,)]
     if rewards is None or shape_of("rewards", rewards) not in by_state:

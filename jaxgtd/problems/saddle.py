@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxgtd import limits
 from jaxgtd.errors import InputError
@@ -16,10 +17,10 @@ from jaxgtd.kernels.projection import project_l2
 from jaxgtd.kernels.transition import dot
 from jaxgtd.problems import arrays
 from jaxgtd.problems.finite import FiniteProblem, finite_problem
-from jaxgtd.typing import Floats
+from jaxgtd.typing import Floats, PyTree
 from jaxgtd.values import count, number, set_fields, shown
 
-Objective = Callable[[Array, Array, Any], Array]
+Objective = Callable[[Array, Array, PyTree], Array]
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class SaddleProblem:
     """min over x of max over y of E L(x, y, sample). Build one with `saddle_problem`."""
 
     objective: Objective
-    samples: Any
+    samples: PyTree
     chain: FiniteProblem  # state i yields row i of the samples
     x_size: int
     y_size: int
@@ -81,18 +82,22 @@ class SaddleProblem:
     def entries(self) -> int:
         return self.chain.entries
 
+    @property
+    def tables(self) -> list[PyTree]:
+        return [self.chain.edges, *jax.tree.leaves(self.samples)]
+
 
 def saddle_problem(
     objective: Objective,
-    samples: Any,
+    samples: PyTree,
     transitions: Any,
     *,
     x_size: int,
     y_size: int,
     x_domain: Domain = None,
     y_domain: Domain = None,
-    initial: Any = None,
-    initial_weights: Any = None,
+    initial: ArrayLike | None = None,
+    initial_weights: ArrayLike | None = None,
 ) -> SaddleProblem:
     """Return the problem for a JAX function L(x, y, sample), convex in x and concave in y.
 
@@ -124,7 +129,7 @@ def saddle_problem(
     )
 
 
-def metropolis_chain(stationary: Any, second_eigenvalue: float) -> Floats:
+def metropolis_chain(stationary: ArrayLike, second_eigenvalue: float) -> Floats:
     """Return a Metropolis-Hastings matrix with stationary distribution π and second eigenvalue λ.
 
     Proposals are independent draws from q = (1 − λ)π + λν, where ν is π restricted to the first

@@ -3,8 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from jax import Array
+
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.typing import Floats, PyTree
+from jaxgtd.values import read_members
+
+
+@dataclass(frozen=True)
+class Policies:
+    """An environment's own functions from a state to [A] probabilities."""
+
+    behaviour: Callable[[PyTree], Array] | None = None
+    target: Callable[[PyTree], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -19,3 +30,7 @@ class ProblemTraits:
     terminal_hint: str = ""
     discretise: Callable[[], FiniteProblem | Mapping[str, PyTree]] | None = None
     ergodicity: Callable[[], tuple[float, float]] | None = None
+
+    @classmethod
+    def of(cls, problem: object) -> "ProblemTraits":
+        return cls(**read_members(cls, problem))

@@ -1,7 +1,7 @@
 """The loops of control: a learner's own policy chooses the actions, or a fixed behaviour does."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,9 @@ from jax import Array
 from jaxgtd.kernels import Transition, categorical_draw, expected_features, greedy_features
 from jaxgtd.kernels.draws import random_words, take_row
 from jaxgtd.kernels.transition import Vector, dot
-from jaxgtd.samplers.base import Dynamics, Sampler, choose
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.samplers.base import Dynamics, choose
+from jaxgtd.typing import PyTree
 
 # Like "greedy", but a tie goes to the first action and is not shared. That is far cheaper, and is
 # the same update for a learner that takes nothing from φ' but its value.
@@ -20,8 +22,8 @@ FIRST_GREEDY = "first greedy"
 class Agent(NamedTuple):
     """A learner in its present state, with what it declares of its acting."""
 
-    learner: Any
-    state: Any
+    learner: PyTree
+    state: PyTree
     bootstrap: str = "sampled"
     takes_allowed: bool = False
 
@@ -52,7 +54,7 @@ class Agent(NamedTuple):
 class Actor(NamedTuple):
     """Where a run stands, and the action it is about to take."""
 
-    state: Any
+    state: PyTree
     action: Array
     features: Vector
     age: Array | None  # steps into the episode, if there is a time limit
@@ -68,7 +70,7 @@ def acting_words(dynamics: Dynamics) -> int:
 
 
 def _decide(
-    dynamics: Dynamics, agent: Agent, state: Any, word: Array
+    dynamics: Dynamics, agent: Agent, state: PyTree, word: Array
 ) -> tuple[Array, Vector, Vector]:
     """Return an action, its features, and the features that an update looks ahead to."""
     options = dynamics.action_features(state)
@@ -77,7 +79,7 @@ def _decide(
     return action, features_of(options, action), agent.looks_ahead_to(options, chances, action)
 
 
-def _first_state(dynamics: Dynamics, key: Array) -> tuple[Any, Array, Array | None]:
+def _first_state(dynamics: Dynamics, key: Array) -> tuple[PyTree, Array, Array | None]:
     """Return a run's first state, the word for its first action, and its age."""
     words = random_words(key, jnp.uint32(0), 1 + dynamics.words_each)
     age = jnp.zeros((), jnp.int32) if dynamics.time_limit else None
@@ -85,13 +87,13 @@ def _first_state(dynamics: Dynamics, key: Array) -> tuple[Any, Array, Array | No
 
 
 class Move(NamedTuple):
-    reached: Any
+    reached: PyTree
     reward: Array
     discount: Array
     ended: Array
 
 
-def _move(dynamics: Dynamics, actor: Actor, words: Array) -> tuple[Move, Any, Array | None]:
+def _move(dynamics: Dynamics, actor: Actor, words: Array) -> tuple[Move, PyTree, Array | None]:
     """Take the actor's action. Also return the state and the age that the run goes on from."""
     reached, reward, discount, ended = dynamics.move(actor.state, actor.action, words[1:])
     state, age = reached, actor.age
@@ -122,7 +124,7 @@ def act(
 
 
 class ActionRecord(NamedTuple):
-    state: Any
+    state: PyTree
     action: Array
     move: Move
     next_action: Array
@@ -155,14 +157,14 @@ class BehaviourSampler(Sampler):
     def words(self) -> int:
         return acting_words(self.dynamics)
 
-    def _action(self, state: Any, word: Array) -> Array:
+    def _action(self, state: PyTree, word: Array) -> Array:
         return categorical_draw(self.dynamics.behaviour(state), word)
 
-    def start(self, key: Array) -> Any:
+    def start(self, key: Array) -> PyTree:
         state, word, age = _first_state(self.dynamics, key)
         return Actor(state, self._action(state, word), None, age)
 
-    def advance(self, state: Any, words: Array) -> tuple[Any, ActionRecord]:
+    def advance(self, state: PyTree, words: Array) -> tuple[PyTree, ActionRecord]:
         move, following, age = _move(self.dynamics, state, words)
         action = ahead = self._action(following, words[0])
         if self.dynamics.time_limit:

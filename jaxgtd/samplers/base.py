@@ -1,4 +1,4 @@
-"""What every sampler does."""
+"""How a problem is sampled: by its behaviour, or by a learner that acts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxgtd.kernels.draws import random_words
 from jaxgtd.kernels.transition import Vector
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.typing import PyTree
 
 Tree = TypeVar("Tree")
 
@@ -18,46 +20,6 @@ STATIC = {"static": True}
 
 def choose(condition: Array, chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
-
-
-class Sampler:
-    """Turns its state and random words into the next sample.
-
-    `advance` yields a compact *record*, such as an edge's number, which `observe` expands into
-    features. So holding or replaying a sample stores only its record. Of these methods, `init` and
-    `step` are the public ones.
-    """
-
-    @property
-    def words(self) -> int:
-        """How many words a step takes."""
-        raise NotImplementedError
-
-    def start(self, key: Array) -> Any:
-        """Return the first state, given two uint32 words."""
-        raise NotImplementedError
-
-    def advance(self, state: Any, words: Array) -> tuple[Any, Any]:
-        raise NotImplementedError
-
-    def observe(self, record: Any) -> Any:
-        raise NotImplementedError
-
-    def outcome(self, record: Any) -> tuple[Array, Array]:
-        """Return the record's reward, and whether its episode ended."""
-        raise NotImplementedError
-
-    def draw_words(self, key: Array, counter: Array | int = 0) -> Array:
-        return random_words(key, jnp.asarray(counter), self.words)
-
-    def init(self, key: Array) -> Any:
-        """Return the state at the start of a run, given a JAX key."""
-        return self.start(jax.random.bits(key, (2,), jnp.uint32))
-
-    def step(self, state: Any, key: Array) -> tuple[Any, Any]:
-        """Return the next state and a `Transition`, given a fresh JAX key."""
-        state, record = self.advance(state, jax.random.bits(key, (self.words,), jnp.uint32))
-        return state, self.observe(record)
 
 
 class Dynamics(Protocol):
@@ -73,20 +35,22 @@ class Dynamics(Protocol):
     def words_each(self) -> int:
         """How many random words a move takes, and how many a reset."""
 
-    def reset(self, words: Array) -> Any: ...
+    def reset(self, words: Array) -> PyTree: ...
 
-    def restarted(self, ended: Array, words: Array, state: Any) -> Any:
+    def restarted(self, ended: Array, words: Array, state: PyTree) -> PyTree:
         """Return a fresh first state if the episode has `ended`, and otherwise `state`."""
 
-    def move(self, state: Any, action: Array, words: Array) -> tuple[Any, Array, Array, Array]:
+    def move(
+        self, state: PyTree, action: Array, words: Array
+    ) -> tuple[PyTree, Array, Array, Array]:
         """Return the next state, the reward, the discount and whether the episode terminated."""
 
-    def action_features(self, state: Any) -> Vector:
+    def action_features(self, state: PyTree) -> Vector:
         """Return [A, d]. An action that is not allowed has the first allowed action's features."""
 
-    def behaviour(self, state: Any) -> Array: ...
+    def behaviour(self, state: PyTree) -> Array: ...
 
-    def allowed(self, state: Any) -> Array | None:
+    def allowed(self, state: PyTree) -> Array | None:
         """Return [A] truth values, or None if every action is always allowed."""
 
 
@@ -104,13 +68,13 @@ class Source:
         """The fields above, which a subclass's come after."""
         return self.dtype, self.control, self.independent, self.sparse
 
-    def tables(self, problems: Sequence[Any], chains: Sequence[Any]) -> Any:
+    def tables(self, problems: Sequence[Any], chains: Sequence[Chain]) -> PyTree:
         """Return the problems' arrays. Their `chains` are given only for independent samples."""
         raise NotImplementedError
 
-    def sampler(self, tables: Any, problem: Array) -> Sampler:
+    def sampler(self, tables: PyTree, problem: Array) -> Sampler:
         """Return the sampler of the behaviour, in the problem of this index."""
         raise NotImplementedError
 
-    def dynamics(self, tables: Any, problem: Array) -> Dynamics:
+    def dynamics(self, tables: PyTree, problem: Array) -> Dynamics:
         raise NotImplementedError

@@ -1,8 +1,9 @@
-"""Sampling an environment with continuous states."""
+"""Sampling a problem that is code: an environment with continuous states, or a `Sampler`."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +14,14 @@ from jaxgtd.kernels import SparseFeatures, Transition, action_blocks, categorica
 from jaxgtd.kernels.draws import take_row
 from jaxgtd.kernels.parameters import merge, split
 from jaxgtd.kernels.transition import Vector
+from jaxgtd.problems import Environment, Problem
 from jaxgtd.problems.arrays import narrowed
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.problems.traits import ProblemTraits
 from jaxgtd.samplers.acting import BehaviourSampler
-from jaxgtd.samplers.base import STATIC, Sampler, Source, choose
+from jaxgtd.samplers.base import STATIC, Source, choose
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.typing import PyTree
 
 
 def _key(words: Array) -> Array:
@@ -26,35 +32,41 @@ def _key(words: Array) -> Array:
 class ContinuousDynamics:
     """An environment, with its defaults filled in and its answers in the sweep's type."""
 
-    environment: Any
+    environment: Environment
     dtype: str
     sparse: bool = False  # whether sparse features stay so
 
     words_each = 2
 
+    @cached_property
+    def _traits(self) -> ProblemTraits:
+        return ProblemTraits.of(self.environment)
+
     @property
     def episodic(self) -> bool:
-        return bool(getattr(self.environment, "episodic", True) or self.time_limit)
+        return bool(self._traits.episodic or self.time_limit)
 
     @property
     def time_limit(self) -> int:
-        return int(getattr(self.environment, "time_limit", 0) or 0)
+        return int(self._traits.time_limit)
 
-    def _cast(self, state: Any) -> Any:
-        def cast(leaf: Any) -> Array:
+    def _cast(self, state: PyTree) -> PyTree:
+        def cast(leaf: PyTree) -> Array:
             real = jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
             return jnp.asarray(leaf, self.dtype if real else jnp.result_type(leaf))
 
         return jax.tree.map(cast, state)
 
-    def reset(self, words: Array) -> Any:
+    def reset(self, words: Array) -> PyTree:
         return self._cast(self.environment.reset(_key(words)))
 
-    def restarted(self, ended: Array, words: Array, state: Any) -> Any:
+    def restarted(self, ended: Array, words: Array, state: PyTree) -> PyTree:
         # A reset draws from a key, which is costly, so the fused engine may skip it.
         return jax.lax.cond(ended, lambda: self.reset(words), lambda: state)
 
-    def move(self, state: Any, action: Array, words: Array) -> tuple[Any, Array, Array, Array]:
+    def move(
+        self, state: PyTree, action: Array, words: Array
+    ) -> tuple[PyTree, Array, Array, Array]:
         state, reward, terminated = self.environment.step(state, action, _key(words))
         terminated = jnp.asarray(terminated, bool)
         discount = jnp.where(terminated, 0, jnp.asarray(self.environment.discount, self.dtype))
@@ -70,23 +82,23 @@ class ContinuousDynamics:
         features = replace(features, indices=indices, values=values)
         return features if self.sparse else features.dense()
 
-    def features(self, state: Any) -> Vector:
+    def features(self, state: PyTree) -> Vector:
         return self._as_given(self.environment.features(state))
 
-    def action_features(self, state: Any) -> Vector:
+    def action_features(self, state: PyTree) -> Vector:
         if hasattr(self.environment, "action_features"):
             return self._as_given(self.environment.action_features(state))
         return action_blocks(self.features(state), self.environment.actions)
 
-    def allowed(self, state: Any) -> None:
+    def allowed(self, state: PyTree) -> None:
         return None
 
-    def behaviour(self, state: Any) -> Array:
+    def behaviour(self, state: PyTree) -> Array:
         if hasattr(self.environment, "behaviour"):
             return jnp.asarray(self.environment.behaviour(state), self.dtype)
         return jnp.full(self.environment.actions, 1 / self.environment.actions, self.dtype)
 
-    def ratio(self, state: Any, action: Array) -> Array:
+    def ratio(self, state: PyTree, action: Array) -> Array:
         if not hasattr(self.environment, "target"):
             return jnp.ones((), self.dtype)
         target = jnp.asarray(self.environment.target(state), self.dtype)
@@ -94,10 +106,10 @@ class ContinuousDynamics:
 
 
 class Record(NamedTuple):
-    state: Any
+    state: PyTree
     reward: Array
     discount: Array
-    next_state: Any
+    next_state: PyTree
     ratio: Array
     ended: Array
 
@@ -118,10 +130,12 @@ class ContinuousSampler(Sampler):
     def words(self) -> int:
         return 6 if self._dynamics.episodic else 4
 
-    def start(self, key: Array) -> tuple[Any, Array]:
+    def start(self, key: Array) -> tuple[PyTree, Array]:
         return self._dynamics.reset(key), jnp.zeros((), jnp.int32)
 
-    def advance(self, state: tuple[Any, Array], words: Array) -> tuple[tuple[Any, Array], Record]:
+    def advance(
+        self, state: tuple[PyTree, Array], words: Array
+    ) -> tuple[tuple[PyTree, Array], Record]:
         dynamics, (here, age) = self._dynamics, state
         action = categorical_draw(dynamics.behaviour(here), words[2])
         there, reward, discount, ended = dynamics.move(here, action, words[:2])
@@ -147,21 +161,24 @@ class ContinuousSource(Source):
     shapes: Hashable  # of the environment's numbers
 
     @classmethod
-    def of(cls, problem: Any, source: Source) -> "ContinuousSource":
+    def of(cls, problem: Problem, source: Source) -> "ContinuousSource":
         numbers, structure = split(problem)
         return cls(*source.common, structure, tuple(map(np.shape, numbers)))
 
-    def tables(self, problems: Sequence[Any], chains: Sequence[Any]) -> list[Any]:
+    def tables(self, problems: Sequence[Problem], chains: Sequence[Chain]) -> list[np.ndarray]:
         columns = zip(*(split(problem)[0] for problem in problems), strict=True)
         return [narrowed("a setting of the problem", column, self.dtype) for column in columns]
 
     def built(self, numbers: list[Array]) -> ContinuousDynamics:
         return ContinuousDynamics(merge(self.structure, numbers), self.dtype, self.sparse)
 
-    def dynamics(self, tables: list[Any], problem: Array) -> ContinuousDynamics:
+    def dynamics(self, tables: list[Array], problem: Array) -> ContinuousDynamics:
         return self.built([take_row(column, problem) for column in tables])
 
-    def sampler(self, tables: list[Any], problem: Array) -> Sampler:
+    def sampler(self, tables: list[Array], problem: Array) -> Sampler:
+        numbers = [take_row(column, problem) for column in tables]
+        if isinstance(own := merge(self.structure, numbers), Sampler):
+            return own
         if self.control:
-            return BehaviourSampler(self.dynamics(tables, problem))
-        return ContinuousSampler([take_row(column, problem) for column in tables], self)
+            return BehaviourSampler(self.built(numbers))
+        return ContinuousSampler(numbers, self)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,22 +13,25 @@ from jaxgtd.kernels import SparseFeatures, Transition, action_blocks, categorica
 from jaxgtd.kernels.draws import take_row
 from jaxgtd.kernels.transition import Vector
 from jaxgtd.problems.finite import FiniteProblem
+from jaxgtd.problems.sampler import Sampler
 from jaxgtd.samplers.acting import ActionRecord, BehaviourSampler, Move
-from jaxgtd.samplers.base import STATIC, Sampler, Source
+from jaxgtd.samplers.base import STATIC, Source
 from jaxgtd.samplers.distributions import Distributions, build_distributions
 from jaxgtd.theory.chains.chain import Chain
-from jaxgtd.typing import Floats, Ints
+from jaxgtd.typing import Floats, Ints, PyTree
 
 
 class Tables(NamedTuple):
     """Distribution p draws problem p's first state. Those of each state, or pair, follow."""
 
     distributions: Distributions
-    links: Any  # [edge, 2]: state, next state; and the action, for independent samples in control
-    values: Any  # [edge, 4]: reward, discount, ratio, terminal
-    features: Any  # [state, d], or in control [state, A, d]; None if they are one-hot and sparse
-    behaviour: Any  # [state, A], in control; one row if all states have the same
-    allowed: Any  # [state, A], in control, if some action is not
+    links: (
+        PyTree  # [edge, 2]: state, next state; and the action, for independent samples in control
+    )
+    values: PyTree  # [edge, 4]: reward, discount, ratio, terminal
+    features: PyTree  # [state, d], or in control [state, A, d]; None if they are one-hot and sparse
+    behaviour: PyTree  # [state, A], in control; one row if all states have the same
+    allowed: PyTree  # [state, A], in control, if some action is not
 
 
 def offered_features(problem: FiniteProblem) -> Floats:
@@ -175,7 +178,7 @@ class FiniteSampler(Sampler):
     def start(self, key: Array) -> Array | None:
         return None if self.dynamics.source.independent else self.dynamics.reset(key)
 
-    def advance(self, state: Any, words: Array) -> tuple[Array | None, Array]:
+    def advance(self, state: PyTree, words: Array) -> tuple[Array | None, Array]:
         dynamics = self.dynamics
         if dynamics.source.independent:
             return None, dynamics.reset(words)

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +13,19 @@ from jaxgtd.errors import InputError
 from jaxgtd.kernels import Transition
 from jaxgtd.kernels.draws import take_row
 from jaxgtd.problems.saddle import Domain, Objective, SaddleProblem
-from jaxgtd.samplers.base import STATIC, Sampler, Source
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.samplers.base import STATIC, Source
 from jaxgtd.samplers.distributions import Distributions, build_distributions
 from jaxgtd.theory.chains.chain import Chain
-from jaxgtd.typing import Floats, Ints
+from jaxgtd.typing import Floats, Ints, PyTree
 
 
 class SaddleTables(NamedTuple):
     """Distribution p draws problem p's first state. Those of each state's successor follow."""
 
     distributions: Distributions
-    samples: Any  # leaves [state, ...]
-    domains: Any  # leaves [problem, ...]
+    samples: PyTree  # leaves [state, ...]
+    domains: PyTree  # leaves [problem, ...]
 
 
 @dataclass(frozen=True)
@@ -69,12 +70,12 @@ class SaddleSource(Source):
 class SaddleSample:
     """One sample of the objective, with the domains that a learner must keep to."""
 
-    data: Any
+    data: PyTree
     domains: tuple[Domain, Domain]
     objective: Objective = field(metadata=STATIC)
     x_size: int = field(metadata=STATIC)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name in Transition._fields:
             raise InputError(
                 f"the learner reads a transition's {name}, so it does not suit a saddle problem. "
@@ -109,7 +110,7 @@ class SaddleSampler(Sampler):
     def start(self, key: Array) -> Array | None:
         return None if self.independent else self.tables.distributions.draw(self.problem, key[0])
 
-    def advance(self, state: Any, words: Array) -> tuple[Array | None, Array]:
+    def advance(self, state: PyTree, words: Array) -> tuple[Array | None, Array]:
         distributions = self.tables.distributions
         if self.independent:
             return None, distributions.draw(self.problem, words[0])

@@ -1,8 +1,7 @@
 """The settings under [sampler], and the sampler that they make of a problem."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +10,21 @@ from jax import Array
 from jaxgtd import limits
 from jaxgtd.errors import InputError
 from jaxgtd.kernels.draws import word_threshold
-from jaxgtd.problems import Environment, Problem
+from jaxgtd.problems import Problem
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.problems.saddle import SaddleProblem
-from jaxgtd.samplers.base import Sampler, Source
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.samplers.base import Source
 from jaxgtd.samplers.continuous import ContinuousSource
 from jaxgtd.samplers.finite import FiniteSource
 from jaxgtd.samplers.saddle import SaddleSource
-from jaxgtd.samplers.wrappers import Hold, Replay
+from jaxgtd.samplers.wrappers import Hold, Replay, Wrapper
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.values import choice, count, flag, number, set_fields, shown
 
-# What each `kind` makes of the problem's own sampler. Theory knows the two that leave it as it is.
-KINDS: dict[str, Callable[[Sampler], Sampler] | None] = {"markov": None, "iid": None}
+# What each `kind` wraps the problem's own sampler in. The class's fields after `inner` are settings
+# under [sampler]. Theory knows the two kinds that leave the sampler as it is.
+KINDS: dict[str, type[Wrapper] | None] = {"markov": None, "iid": None}
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Sampling:
     hold: float = 0.0
     replay: int = 0
     prefill: bool = False
+    own: tuple[tuple[str, Hashable], ...] | None = None  # the kind's settings, by name
 
     def __post_init__(self) -> None:
         set_fields(
@@ -66,7 +68,7 @@ class Sampling:
         return "hold" if self.hold else "replay" if self.replay else None
 
     def source(
-        self, problem: Any, dtype: str, control: bool = False, sparse: bool = False
+        self, problem: Problem, dtype: str, control: bool = False, sparse: bool = False
     ) -> Source:
         common = Source(dtype, control, self.independent, sparse)
         if isinstance(problem, FiniteProblem):
@@ -82,14 +84,22 @@ class Sampling:
     def wrapped(self, sampler: Sampler, threshold: Array) -> Sampler:
         """Return the problem's sampler with these settings. `threshold` stands for `hold`."""
         if (wrap := KINDS[self.kind]) is not None:
-            sampler = wrap(sampler)
+            sampler = wrap(sampler, **dict(self.own or ()))
         if self.hold:
             sampler = Hold(sampler, threshold)
         return Replay(sampler, self.replay, self.prefill) if self.replay else sampler
 
+    def sampler(self, problem: Problem) -> Sampler:
+        """Return the sampler of one problem, outside a sweep."""
+        source = self.source(problem, jnp.result_type(float).name)
+        tables = source.tables([problem], [behaviour_chain(problem)] if self.independent else [])
+        sampler = source.sampler(jax.tree.map(jnp.asarray, tables), jnp.int32(0))
+        return self.wrapped(sampler, jnp.asarray(word_threshold(self.hold)))
 
-def behaviour_chain(problem: FiniteProblem | SaddleProblem) -> Chain:
+
+def behaviour_chain(problem: Problem) -> Chain:
     finite = problem.chain if isinstance(problem, SaddleProblem) else problem
+    assert isinstance(finite, FiniteProblem)
     return Chain(finite, finite.behaviour)
 
 
@@ -117,10 +127,6 @@ def make_sampler(
     >>> transitions.features.shape
     (100, 3)
     """
-    if not isinstance(problem, FiniteProblem | SaddleProblem | Environment):
+    if not isinstance(problem, Problem):
         raise InputError(f"{shown(problem)} is not a problem. Get one from jaxgtd.load_problem.")
-    sampling = Sampling(kind, hold, replay, prefill)
-    source, given = sampling.source(problem, jnp.result_type(float).name), cast(Any, problem)
-    tables = source.tables([problem], [behaviour_chain(given)] if sampling.independent else [])
-    sampler = source.sampler(jax.tree.map(jnp.asarray, tables), jnp.int32(0))
-    return sampling.wrapped(sampler, jnp.asarray(word_threshold(sampling.hold)))
+    return Sampling(kind, hold, replay, prefill).sampler(problem)

@@ -1,14 +1,15 @@
 """Samplers around another: one that repeats its samples, and one that replays them."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxgtd.kernels.draws import take_row, uniform_index
-from jaxgtd.samplers.base import STATIC, Sampler, choose
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.samplers.base import STATIC, choose
+from jaxgtd.typing import PyTree
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,13 @@ class Wrapper(Sampler):
         # The inner sampler keeps its own words, so it sees the same noise as when it is alone.
         return self.inner.words + 1
 
-    def observe(self, record: Any) -> Any:
+    def observe(self, record: PyTree) -> PyTree:
         return self.inner.observe(record)
 
-    def outcome(self, record: Any) -> tuple[Array, Array]:
+    def outcome(self, record: PyTree) -> tuple[Array, Array]:
         return self.inner.outcome(record)
 
-    def _blank(self, state: Any, key: Array, *rows: int) -> Any:
+    def _blank(self, state: PyTree, key: Array, *rows: int) -> PyTree:
         record = jax.eval_shape(self.inner.advance, state, self.inner.draw_words(key))[1]
         return jax.tree.map(lambda leaf: jnp.zeros((*rows, *leaf.shape), leaf.dtype), record)
 
@@ -40,11 +41,11 @@ class Hold(Wrapper):
 
     threshold: Array
 
-    def start(self, key: Array) -> tuple[Any, Any, Array]:
+    def start(self, key: Array) -> tuple[PyTree, PyTree, Array]:
         state = self.inner.start(key)
         return state, self._blank(state, key), jnp.zeros((), bool)
 
-    def advance(self, state: Any, words: Array) -> tuple[Any, Any]:
+    def advance(self, state: PyTree, words: Array) -> tuple[PyTree, PyTree]:
         inner, last, begun = state
         repeat = begun & (words[-1] < self.threshold)
         inner, record = choose(repeat, (inner, last), self.inner.advance(inner, words[:-1]))
@@ -59,18 +60,18 @@ class Replay(Wrapper):
     capacity: int = field(metadata=STATIC)
     prefill: bool = field(metadata=STATIC)
 
-    def start(self, key: Array) -> tuple[Any, Any, Array, Array]:
+    def start(self, key: Array) -> tuple[PyTree, PyTree, Array, Array]:
         inner, zero = self.inner.start(key), jnp.zeros((), jnp.int32)
         if not self.prefill:
             return inner, self._blank(inner, key, self.capacity), zero, zero
 
-        def gather(state: Any, counter: Array) -> tuple[Any, Any]:
+        def gather(state: PyTree, counter: Array) -> tuple[PyTree, PyTree]:
             return self.inner.advance(state, self.inner.draw_words(key, counter))
 
         inner, pool = lax.scan(gather, inner, jnp.arange(self.capacity, dtype=jnp.int32))
         return inner, pool, zero, zero + self.capacity
 
-    def advance(self, state: Any, words: Array) -> tuple[Any, Any]:
+    def advance(self, state: PyTree, words: Array) -> tuple[PyTree, PyTree]:
         inner, pool, cursor, filled = state
         inner, record = self.inner.advance(inner, words[:-1])
 

@@ -1,15 +1,15 @@
 """Assertions that guard a convergence rate, or a contract, in a test suite."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from jaxgtd.algorithms.protocols import Learner, Recursion
 from jaxgtd.testing.predictions import assert_matches_prediction
 from jaxgtd.testing.rates import assert_rate
 
 __all__ = ["assert_matches_prediction", "assert_rate", "check_algorithm", "check_recursion"]
 
 
-def check_algorithm(learner: Any, *, engines: Sequence[str] = ("xla", "fused")) -> None:
+def check_algorithm(learner: Learner | type, *, engines: Sequence[str] = ("xla", "fused")) -> None:
     """Raise an AssertionError unless a learner keeps the contract of the built-in ones.
 
     Its state keeps its shapes and types, it draws no noise of its own, and under `jit` and `vmap`
@@ -28,7 +28,10 @@ def check_algorithm(learner: Any, *, engines: Sequence[str] = ("xla", "fused")) 
 
 
 def check_recursion(
-    recursion: Any, *, problem: Any = None, engines: Sequence[str] = ("xla", "fused")
+    recursion: Recursion | type,
+    *,
+    problem: object = None,
+    engines: Sequence[str] = ("xla", "fused"),
 ) -> None:
     """Raise an AssertionError unless a recursion keeps the contract of `jaxgtd.Recursion`.
 

@@ -3,14 +3,16 @@
 import functools
 import inspect
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxgtd.algorithms.protocols import Learner
 from jaxgtd.api.run import run
 from jaxgtd.errors import SweepWarning
 from jaxgtd.experiments.base import Experiment
@@ -21,6 +23,8 @@ from jaxgtd.samplers import make_sampler
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.sweeps.driver import check_sweep
 from jaxgtd.sweeps.execution.work import RunOptions
+from jaxgtd.typing import PyTree
+from jaxgtd.values import name_of
 
 _STEPS, _RUNS, _FEATURES = 12, 3, 4
 _STEP_SIZES = (0.02, 0.05, 0.1)
@@ -29,36 +33,36 @@ _SADDLE = {"name": "wang", "states": 6, "size": _FEATURES // 2}
 
 
 @contextmanager
-def _clause(learner: Any, promise: str) -> Iterator[None]:
+def _clause(learner: object, promise: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        name = getattr(learner, "__name__", type(learner).__name__)
+        name = name_of(learner)
         raise AssertionError(f"{name} must {promise}: {error}") from error
 
 
-def _shapes(state: Any) -> Any:
+def _shapes(state: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", state)
 
 
-def _agree(found: Any, wanted: Any) -> None:
+def _agree(found: PyTree, wanted: PyTree) -> None:
     assert np.isfinite(wanted).all(), "the estimate is not finite"
     np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-3 * np.abs(wanted).max())
 
 
 @functools.cache
-def _samples(saddle: bool) -> Any:
+def _samples(saddle: bool) -> PyTree:
     """Return [run, step] samples, which every check shares."""
     sampler = make_sampler(load_problem(_SADDLE if saddle else _GARNET))
 
-    def one_run(keys: jax.Array) -> Any:
+    def one_run(keys: jax.Array) -> PyTree:
         return jax.lax.scan(sampler.step, sampler.init(keys[0]), keys[1:])[1]
 
     keys = jax.random.split(jax.random.key(0), (_RUNS, _STEPS + 1))
     return jax.device_get(jax.jit(jax.vmap(one_run))(keys))
 
 
-def _check_steps(learner: Any, samples: Any) -> None:
+def _check_steps(learner: Learner, samples: PyTree) -> None:
     start = jnp.linspace(-0.5, 0.5, _FEATURES)
     sizes, looped = np.array(_STEP_SIZES, np.float32), []
     with _clause(learner, "keep the structure, shapes and types of its state"):
@@ -74,7 +78,7 @@ def _check_steps(learner: Any, samples: Any) -> None:
         assert jnp.shape(looped[0]) == start.shape, f"it gave shape {jnp.shape(looped[0])}"
     traces = 0
 
-    def whole_run(numbers: Any, size: Any, samples: Any) -> Any:
+    def whole_run(numbers: PyTree, size: Array, samples: PyTree) -> PyTree:
         nonlocal traces
         traces += 1
         traced = merge(structure, numbers)
@@ -94,7 +98,7 @@ def _check_steps(learner: Any, samples: Any) -> None:
         assert traces == 1, f"it was traced {traces} times"
 
 
-def _check_engines(subject: Any, sweep: dict[str, Any], engines: Sequence[str]) -> None:
+def _check_engines(subject: object, sweep: dict[str, object], engines: Sequence[str]) -> None:
     sweep = sweep | {"steps": _STEPS, "seeds": _RUNS, "checkpoints": 2, "metrics": ["weights"]}
     results = []
     for engine in engines:
@@ -118,12 +122,12 @@ def check_learner(learner: Any, engines: Sequence[str]) -> None:
 
 def _check_purity(experiment: Experiment) -> None:
     schedules = experiment.algorithm.schedules
-    fields: dict[str, Any] = {name: rule(jnp.int32(0)) for name, rule in schedules.items()}
+    fields: dict[str, object] = {name: rule(jnp.int32(0)) for name, rule in schedules.items()}
     if experiment.task.problem is not None:
         fields["sampler"] = make_sampler(experiment.task.problem)
     recursion = with_fields(experiment.algorithm.learner, **fields)
 
-    def estimate(step: Any) -> np.ndarray:
+    def estimate(step: Callable[..., PyTree]) -> np.ndarray:
         first, *keys = jax.random.split(jax.random.key(0), 4)
         state = recursion.init(first)
         for key in keys:
@@ -134,7 +138,7 @@ def _check_purity(experiment: Experiment) -> None:
         _agree(estimate(jax.jit(lambda *given: recursion.step(*given))), estimate(recursion.step))
 
 
-def check_recursion(recursion: Any, problem: Any, engines: Sequence[str]) -> None:
+def check_recursion(recursion: Any, problem: object, engines: Sequence[str]) -> None:
     sweep = {"steps": _STEPS, "recursion": recursion, "step_size": _STEP_SIZES[1]}
     if problem is not None or "sampler" in getattr(recursion, "__dataclass_fields__", ()):
         sweep["problem"] = _GARNET if problem is None else problem

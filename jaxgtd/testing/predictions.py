@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.cells import as_errors, at, indices, labels_of, per_cell, steps_of
 from jaxgtd.analysis.references import evaluate
@@ -43,7 +44,7 @@ def assert_matches_prediction(
     result: Any,
     prediction: Any = None,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     confidence: float = 0.992,
     tolerance: float = 0.1,
 ) -> None:

@@ -1,23 +1,32 @@
 """The assertion that an error falls at a stated rate."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from jaxgtd.analysis.cells import Labels, describe, labels_of
+from numpy.typing import ArrayLike
+
+from jaxgtd.analysis.cells import (
+    Against,
+    Errors,
+    Labels,
+    ReferenceLike,
+    Window,
+    describe,
+    labels_of,
+)
 from jaxgtd.analysis.verdicts import FAIL, PASS, judge_rate
 
 LISTED = 10
 
 
 def assert_rate(
-    errors: Any,
+    errors: Errors,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     exponent: float | None = None,
-    at_most: Any = None,
+    at_most: ReferenceLike | None = None,
     tolerance: float = 0.1,
-    window: Any = None,
-    against: Any = None,
+    window: Window = None,
+    against: Against = None,
 ) -> None:
     """Assert that in every cell the mean error falls as T^`exponent`, or `at_most` as slowly.
 

@@ -206,10 +206,8 @@ def test_dask_workers_on_one_machine_each_take_a_gpu_and_try_its_kernel(monkeypa
 
     stand_in(monkeypatch, count=2)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    orders, remote_sweep = [], cluster.remote_sweep
-    monkeypatch.setattr(
-        cluster, "remote_sweep", lambda *a: orders.append(remote_sweep(*a)) or orders[-1]
-    )
+    orders = []
+    monkeypatch.setattr(cluster, "_refusal", lambda sweep, dask_worker: orders.append(sweep))
     monkeypatch.setattr(cluster, "kernel_fault", lambda *_: "the kernel is wrong")
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with Client(processes=False, protocol="tcp", host="127.0.0.1", **options) as client:

@@ -57,7 +57,7 @@ class Size:
     height: float | None = None
 
     @classmethod
-    def of(cls, width: Any, height: Any) -> "Size":
+    def of(cls, width: str | float | None, height: float | None) -> "Size":
         if isinstance(width, str):
             width = WIDTHS[choice("width", width, WIDTHS)]
         sides = {"width": width, "height": height}
@@ -154,11 +154,11 @@ def dress(ax: Axes, log_x: bool, log_y: bool) -> None:
 class _LogTicks(Locator):
     """A few round ticks at any range. matplotlib's minor ticks double the time to draw."""
 
-    def __call__(self) -> Any:
+    def __call__(self) -> list[float]:
         assert self.axis is not None
         return self.tick_values(*sorted(self.axis.get_view_interval()))
 
-    def tick_values(self, vmin: float, vmax: float) -> Any:
+    def tick_values(self, vmin: float, vmax: float) -> list[float]:
         low, high = math.log10(max(vmin, 1e-300)), math.log10(max(vmax, 1e-300))
         if high - low < 0.7:
             even = MaxNLocator(4, steps=[1, 2, 5, 10]).tick_values(vmin, vmax)
@@ -178,7 +178,7 @@ class _LogTicks(Locator):
         return (v0, v1) if v0 < v1 else (v0 / 2, v1 * 2)
 
 
-def _power_of_ten(value: float, _position: Any = None) -> str:
+def _power_of_ten(value: float, _position: object = None) -> str:
     if 1e-2 <= value < 1e4:
         return f"{value:.4g}"
     digits, power = f"{value:.3e}".split("e")

@@ -13,6 +13,7 @@ from matplotlib.patches import Patch
 from jaxgtd.analysis.curves import Curve
 from jaxgtd.analysis.plots.canvas import FONT, dress, mark_log
 from jaxgtd.analysis.plots.styles import Styles, handle
+from jaxgtd.typing import Floats
 
 EXACT, ASYMPTOTE, FIT = "exact prediction", "predicted asymptote", "fitted power law"
 _OWN = (EXACT, ASYMPTOTE, FIT)  # any other overlay is a bound or a user's reference
@@ -35,7 +36,7 @@ class Frame(NamedTuple):
 def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
     """Return limits that hold every curve, except the top of one that blows up."""
 
-    def above_rounding(curve: Curve, y: Any) -> Any:
+    def above_rounding(curve: Curve, y: Floats) -> Floats:
         keep = (np.abs(y) < HUGE) & ((curve.x > 0) | (not frame.log_x))
         return y[keep & ((y > 0) | (not frame.log_y))]
 

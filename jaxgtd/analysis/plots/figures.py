@@ -9,11 +9,16 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib.artist import Artist
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import lines_of
 from jaxgtd.analysis.cells import (
     SCALES,
+    Against,
+    Errors,
+    ReferenceLike,
     as_errors,
     at,
     by_episode,
@@ -64,9 +69,9 @@ def save_figures(
     width: float | str | None = None,
     height: float | None = None,
     labels: Mapping[Any, str] | None = None,
-    select: Mapping[str, Any] | None = None,
+    select: Mapping[str, object] | None = None,
     metrics: Sequence[str] | None = None,
-    against: Any = None,
+    against: Against = None,
 ) -> list[Path]:
     """Save the figures that suit a result, and return their paths.
 
@@ -132,11 +137,11 @@ def frame_over_time(errors: xr.DataArray, curves: Sequence[Curve], names: Names)
 
 
 def power_laws(
-    errors: Any,
-    against: Any,
+    errors: Errors,
+    against: Against,
     names: Names,
-    steps: Any = None,
-    references: Mapping[str, Any] | None = None,
+    steps: ArrayLike | None = None,
+    references: Mapping[str, ReferenceLike] | None = None,
 ) -> tuple[list[Curve], Frame]:
     """Return the last errors against another quantity, each line with its fitted exponent."""
     found, curves = lines_of(errors, against, steps), []
@@ -208,7 +213,7 @@ class Sheets:
     names: Names
     size: canvas.Size
 
-    def against(self, result: xr.Dataset, metrics: list[str], quantity: Any) -> Named:
+    def against(self, result: xr.Dataset, metrics: list[str], quantity: Against) -> Named:
         name = quantity if isinstance(quantity, str) else getattr(quantity, "name", None) or "x"
         for metric in metrics:
             curves, frame = power_laws(result[metric], quantity, self.names)
@@ -317,7 +322,7 @@ class Sheets:
         return figure
 
 
-def _omitted(shown: int, whole: int, things: str) -> list[Any]:
+def _omitted(shown: int, whole: int, things: str) -> list[Artist]:
     if shown == whole:
         return []
     return [handle(f"{shown:,} of {whole:,} {things} shown: select the others", linestyle="none")]

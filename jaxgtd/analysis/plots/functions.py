@@ -11,11 +11,23 @@ import xarray as xr
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
+from numpy.typing import ArrayLike
 from scipy.special import betaincinv, ndtri
 
 from jaxgtd.analysis import distribution
 from jaxgtd.analysis.against import is_time
-from jaxgtd.analysis.cells import as_errors, as_numbers, at, describe, is_reward, labels_of, show
+from jaxgtd.analysis.cells import (
+    Against,
+    Errors,
+    ReferenceLike,
+    as_errors,
+    as_numbers,
+    at,
+    describe,
+    is_reward,
+    labels_of,
+    show,
+)
 from jaxgtd.analysis.comparisons import with_scales
 from jaxgtd.analysis.curves import (
     Curve,
@@ -57,16 +69,16 @@ def _in_plain_text(plot: Callable[_Arguments, Axes]) -> Callable[_Arguments, Axe
 
 @_in_plain_text
 def plot_curves(
-    errors: Any,
+    errors: Errors,
     ax: Axes | None = None,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     label: str | None = None,
     slopes: Sequence[float] = (),
-    prediction: Any = None,
-    references: Mapping[str, Any] | None = None,
+    prediction: xr.Dataset | None = None,
+    references: Mapping[str, ReferenceLike] | None = None,
     log: bool = True,
-    against: Any = None,
+    against: Against = None,
     labels: Labelling = None,
 ) -> Axes:
     """Draw each cell's mean against the step, or the episode.
@@ -110,11 +122,11 @@ def plot_curves(
 
 @_in_plain_text
 def plot_ratio(
-    errors: Any,
-    reference: Any,
+    errors: Errors,
+    reference: ReferenceLike,
     ax: Axes | None = None,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     label: str | None = None,
     labels: Labelling = None,
 ) -> Axes:
@@ -133,11 +145,11 @@ def plot_ratio(
 
 @_in_plain_text
 def plot_sensitivity(
-    errors: Any,
+    errors: Errors,
     ax: Axes | None = None,
     *,
-    steps: Any = None,
-    scales: Any = None,
+    steps: ArrayLike | None = None,
+    scales: ArrayLike | None = None,
     criterion: str = "final",
     label: str | None = None,
     log: bool = True,
@@ -166,12 +178,12 @@ def plot_sensitivity(
 
 @_in_plain_text
 def plot_heat_map(
-    errors: Any,
+    errors: Errors,
     x: str,
     y: str,
     ax: Axes | None = None,
     *,
-    steps: Any = None,
+    steps: ArrayLike | None = None,
     criterion: str = "final",
     labels: Labelling = None,
 ) -> Axes:
@@ -211,7 +223,11 @@ def plot_heat_map(
 
 @_in_plain_text
 def plot_qq(
-    weights: Any, ax: Axes | None = None, *, steps: Any = None, labels: Labelling = None
+    weights: Errors,
+    ax: Axes | None = None,
+    *,
+    steps: ArrayLike | None = None,
+    labels: Labelling = None,
 ) -> Axes:
     """Draw the quantiles of the last weights against a normal distribution's. Straight is normal.
 

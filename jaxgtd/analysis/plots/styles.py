@@ -1,7 +1,7 @@
 """How cells are told apart: by colour, then by panel, then by dashes."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from matplotlib import colormaps
@@ -23,8 +23,10 @@ _MARKERS = "sD^Pphv<>*X"
 _LISTED_NUMBERS = 8  # more get a colour bar
 _FEW_PANELS = 12
 
+Item = TypeVar("Item")
 
-def spread(items: Sequence[Any], most: int) -> list[Any]:
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
     """Return at most `most` of `items`, evenly spaced and with both ends."""
     picks = np.linspace(0, len(items) - 1, min(most, len(items))).round()
     return [items[int(pick)] for pick in picks]
@@ -71,7 +73,7 @@ class Styles:
         self.names, self.apart, self.setting = names, apart, colour_setting(curves)
         self.legend: list[Line2D] = []
         self.colour_bar: ScalarMappable | None = None
-        self._styles: dict[Any, dict[str, Any]] = {}
+        self._styles: dict[Hashable, dict[str, Any]] = {}
         kinds = list(dict.fromkeys(map(self._kind, curves)))
         values: list[Any] = values_of(curves).get(self.setting or "", [])
         ordered = bool(values) and all(map(is_number, values))
@@ -117,10 +119,10 @@ class Styles:
             parts.append(f"{curve.diverged}/{curve.seeds} diverged")
         return ", ".join(filter(None, parts))
 
-    def _kind(self, curve: Curve) -> tuple[Any, ...]:
+    def _kind(self, curve: Curve) -> tuple[tuple[str, Hashable], ...]:
         return tuple(without(curve.labels, self.setting, *self.apart).items())
 
-    def _key(self, curve: Curve) -> tuple[Any, ...]:
+    def _key(self, curve: Curve) -> tuple[Hashable, ...]:
         return tuple(curve.labels.items())
 
     def of(self, curve: Curve) -> dict[str, Any]:

@@ -46,7 +46,9 @@ def _clamped(starts: Sequence[Start], shape: Sequence[int], sizes: Sequence[int]
     return list(map(clamp, starts, map(operator.sub, shape, sizes)))
 
 
-def _inside(graph: Graph, starts: Sequence[Start], shape: Any, sizes: Any) -> Node:
+def _inside(
+    graph: Graph, starts: Sequence[Start], shape: Sequence[int], sizes: Sequence[int]
+) -> Node:
     mask = graph.constant(True, BOOL)
     for start, length, size in zip(starts, shape, sizes, strict=True):
         if isinstance(start, Node):
@@ -96,7 +98,9 @@ def _write(
     return result
 
 
-def _dynamic_slice(_: Graph, __: Kind, x: Value, *starts: Value, slice_sizes: Any) -> Value:
+def _dynamic_slice(
+    _: Graph, __: Kind, x: Value, *starts: Value, slice_sizes: Sequence[int]
+) -> Value:
     return _read(x, [dense(start).item() for start in starts], slice_sizes)
 
 
@@ -106,7 +110,11 @@ def _dynamic_update(graph: Graph, _: Kind, x: Value, update: Value, *starts: Val
 
 
 def _windows(
-    rank: int, indices: Dense, axes: Any, batched_axes: Any, batching_axes: Any
+    rank: int,
+    indices: Dense,
+    axes: Sequence[int],
+    batched_axes: Sequence[int],
+    batching_axes: Sequence[int],
 ) -> Iterator[tuple[tuple[int, ...], list[Start]]]:
     """Yield each position in a batch of indices, with the start of its window in the operand."""
     for position in np.ndindex(indices.shape[:-1]):
@@ -133,7 +141,13 @@ def _gather(graph: Graph, kind: Kind, x: Value, indices: Value, **params: Any) -
 
 
 def _scatter(
-    combine: Any, graph: Graph, kind: Kind, x: Value, indices: Value, updates: Value, **params: Any
+    combine: Callable[[Node, Node], Node] | None,
+    graph: Graph,
+    kind: Kind,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    **params: Any,
 ) -> Value:
     kept_at, inserted, axes, batched, batching = params["dimension_numbers"]
     parts = np.moveaxis(dense(updates), kept_at, range(-len(kept_at), 0))

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgtd.engines import tracing
 from jaxgtd.engines.fused import elementwise, indexing, keys, structural
@@ -42,13 +42,13 @@ _COPYING = ("pad", "tile", "concatenate", "stack", "gather", "random_split", "ra
 _WORTH_SKIPPING = 24
 
 
-def kind_of(dtype: Any) -> Kind:
+def kind_of(dtype: np.dtype) -> Kind:
     if dtype not in KINDS and str(dtype) != "key<fry>":
         raise Unsupported(f"uses {dtype}")
     return dtype
 
 
-def _needed(jaxpr: Any) -> list[Any]:
+def _needed(jaxpr: Jaxpr) -> list[JaxprEqn]:
     """Return the equations that a result depends on, or that have an effect."""
     live = {var for var in jaxpr.outvars if not isinstance(var, Literal)}
     kept = []
@@ -59,7 +59,9 @@ def _needed(jaxpr: Any) -> list[Any]:
     return kept[::-1]
 
 
-def _either(mask: Node, chosen: Value, other: Value, branch: Any = None) -> Value:
+def _either(
+    mask: Node, chosen: Value, other: Value, branch: tuple[int, int] | None = None
+) -> Value:
     if mask.known or chosen is other:
         return chosen if chosen is other or mask.detail else other
     if (view := merged(mask, chosen, other)) is not None:
@@ -93,14 +95,14 @@ class Interpreter:
 
     def __init__(self, graph: Graph, constants: list[Memory]) -> None:
         self.graph, self._constants = graph, constants
-        self._closed_over: dict[int, tuple[Any, Value]] = {}
+        self._closed_over: dict[int, tuple[object, Value]] = {}
         self._turns = 0
 
-    def run(self, jaxpr: Any, args: Sequence[Value]) -> list[Value]:
+    def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
         values = {var: self._constant(value, var.aval) for var, value in tracing.constants(jaxpr)}
         values.update(zip(jaxpr.invars, args, strict=True))
 
-        def read(var: Any) -> Value:
+        def read(var: Var | Literal) -> Value:
             return self._constant(var.val, var.aval) if isinstance(var, Literal) else values[var]
 
         for equation in _needed(jaxpr):
@@ -159,7 +161,7 @@ class Interpreter:
             return boxed(self.graph.constant(here.index(True), INT))
         raise Unsupported(f'uses the primitive "{name}"')
 
-    def _cond(self, index: Node, branches: Sequence[Any], args: list[Value]) -> list[Value]:
+    def _cond(self, index: Node, branches: Sequence[Jaxpr], args: list[Value]) -> list[Value]:
         if index.known:
             return self.run(branches[index.detail], args)
         masks = [_is(index, number) for number in range(len(branches))]
@@ -174,7 +176,9 @@ class Interpreter:
             results = [_either(mask, *pair, skipped) for pair in zip(values, results, strict=True)]
         return results
 
-    def _scan(self, params: dict[str, Any], args: list[Value], shapes: list[Any]) -> list[Value]:
+    def _scan(
+        self, params: dict[str, Any], args: list[Value], shapes: list[tuple[int, ...]]
+    ) -> list[Value]:
         self._turns += params["length"]
         if self._turns > MOST_NODES // 20:
             raise Unsupported(f"has loops of more than {MOST_NODES // 20:,} turns in all")

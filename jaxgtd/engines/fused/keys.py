@@ -25,7 +25,7 @@ def _hashed(key: Node, counter: Node | int) -> Node:
     return _key(*on_nodes(np.array(key.args), key.like(0), key.like(counter)))
 
 
-def wrap(words: Value, **_: Any) -> Dense:
+def wrap(words: Value, **_: object) -> Dense:
     return each(_key, dense(words)[..., 0], dense(words)[..., 1])
 
 
@@ -33,13 +33,13 @@ def _unwrap(keys: Dense) -> Dense:
     return each(lambda key, half: key.args[half], keys[..., None], [0, 1])
 
 
-def _split(keys: Dense, shape: tuple[int, ...], **_: Any) -> Dense:
+def _split(keys: Dense, shape: tuple[int, ...], **_: object) -> Dense:
     counters = np.arange(math.prod(shape)).reshape(shape)
     return each(_hashed, keys.reshape(keys.shape + (1,) * len(shape)), counters)
 
 
 def _bits(
-    keys: Dense, shape: tuple[int, ...], bit_width: int, num_streams: int = 1, **_: Any
+    keys: Dense, shape: tuple[int, ...], bit_width: int, num_streams: int = 1, **_: object
 ) -> Dense:
     if num_streams != 1:
         raise Unsupported("draws several streams of bits from one key")
@@ -51,7 +51,7 @@ def _bits(
     return each(bits, _split(keys, shape))
 
 
-def _seed(seeds: Value, **_: Any) -> Dense:
+def _seed(seeds: Value, **_: object) -> Dense:
     def key(seed: Node) -> Node:
         high = seed >> 32 if seed.kind.itemsize == 8 else seed.like(0)
         return _key(high.to(WORD), seed.to(WORD))

@@ -5,7 +5,6 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,9 @@ _COMBINE: dict[str, Callable[[Node, Node], Node]] = {
 }
 
 
-def reshape(x: Value, new_sizes: Sequence[int], dimensions: Any = None, **_: Any) -> Value:
+def reshape(
+    x: Value, new_sizes: Sequence[int], dimensions: Sequence[int] | None = None, **_: object
+) -> Value:
     x = x if dimensions is None else _transpose(x, dimensions)
     shape = tuple(new_sizes)
     if isinstance(x, View):
@@ -51,14 +52,21 @@ def _squeeze(x: Value, dimensions: Sequence[int]) -> Value:
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dimensions])
 
 
-def _broadcast(x: Value, shape: Any, broadcast_dimensions: Sequence[int], **_: Any) -> Value:
+def _broadcast(
+    x: Value, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: object
+) -> Value:
     x = _transpose(x, np.argsort(broadcast_dimensions).tolist())
     sizes = dict(zip(sorted(broadcast_dimensions), x.shape, strict=True))
     x = reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
     return x if x.shape == tuple(shape) else np.broadcast_to(dense(x), shape)
 
 
-def _slice(x: Value, start_indices: Any, limit_indices: Any, strides: Any = None) -> Value:
+def _slice(
+    x: Value,
+    start_indices: Sequence[int],
+    limit_indices: Sequence[int],
+    strides: Sequence[int] | None = None,
+) -> Value:
     steps = strides or [1] * len(x.shape)
     if isinstance(x, View):
         sizes = [len(span) for span in map(range, start_indices, limit_indices, steps)]
@@ -80,7 +88,7 @@ def unstack(x: Value, axis: int) -> list[Value]:
     return [_squeeze(part, [axis]) for part in _split(x, [1] * x.shape[axis], axis)]
 
 
-def _pad(x: Value, fill: Value, padding_config: Any) -> Dense:
+def _pad(x: Value, fill: Value, padding_config: Sequence[tuple[int, int, int]]) -> Dense:
     padded = dense(x)
     for axis, (low, high, between) in enumerate(padding_config):
         rows = np.moveaxis(padded, axis, 0)
@@ -107,7 +115,7 @@ def _along(function: Callable[[list[Node]], Node], x: Value, axes: Sequence[int]
     return np.fromiter(map(function, rows), object, len(rows)).reshape(kept)
 
 
-def _identity(name: str, kind: Kind) -> Any:
+def _identity(name: str, kind: Kind) -> float:
     if name in ("max", "min") and kind != BOOL:
         if is_float(kind):
             return -np.inf if name == "max" else np.inf
@@ -115,12 +123,21 @@ def _identity(name: str, kind: Kind) -> Any:
     return ~kind.type(0) if name == "and" else name in ("prod", "min")
 
 
-def _reduce(name: str, graph: Graph, kind: Kind, x: Value, axes: Any, **_: Any) -> Dense:
+def _reduce(
+    name: str, graph: Graph, kind: Kind, x: Value, axes: Sequence[int], **_: object
+) -> Dense:
     empty = [graph.constant(_identity(name, kind), kind)]
     return _along(lambda items: _combined(_COMBINE[name], items or empty), x, axes)
 
 
-def _arg_extreme(beats: Any, graph: Graph, kind: Kind, x: Value, axes: Any, **_: Any) -> Dense:
+def _arg_extreme(
+    beats: Callable[[Node, Node], Node],
+    graph: Graph,
+    kind: Kind,
+    x: Value,
+    axes: Sequence[int],
+    **_: object,
+) -> Dense:
     def position(items: list[Node]) -> Node:
         best, found = items[0], graph.constant(0, kind)
         for index, item in enumerate(items[1:], 1):
@@ -141,7 +158,13 @@ def _cumulative(name: str, x: Value, axis: int, reverse: bool) -> Dense:
     return np.moveaxis(rows, 0, axis)
 
 
-def _dot(graph: Graph, kind: Kind, *operands: Value, dimension_numbers: Any, **_: Any) -> Dense:
+def _dot(
+    graph: Graph,
+    kind: Kind,
+    *operands: Value,
+    dimension_numbers: tuple[tuple[Sequence[int], ...], ...],
+    **_: object,
+) -> Dense:
     sides, free_shapes = [], []
     for operand, summed, batch in zip(operands, *dimension_numbers, strict=True):
         free = [axis for axis in range(len(operand.shape)) if axis not in (*summed, *batch)]
@@ -153,13 +176,13 @@ def _dot(graph: Graph, kind: Kind, *operands: Value, dimension_numbers: Any, **_
     return _reduce("sum", graph, kind, products, [3]).reshape([*groups[0], *free_shapes])
 
 
-def _iota(graph: Graph, kind: Kind, shape: Any, dimension: int, **_: Any) -> Dense:
+def _iota(graph: Graph, kind: Kind, shape: Sequence[int], dimension: int, **_: object) -> Dense:
     counts = np.broadcast_to(np.indices(shape, sparse=True)[dimension], shape)
     return each(lambda count: graph.constant(count, kind), counts)
 
 
 # Each takes the operands and the primitive's parameters.
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., object]] = {
     **{
         f"cum{name}": functools.partial(_cumulative, name) for name in ("sum", "prod", "max", "min")
     },
@@ -178,7 +201,7 @@ RULES: dict[str, Callable[..., Any]] = {
 }
 
 # These take the graph and the result's kind first.
-MAKERS: dict[str, Callable[..., Any]] = {
+MAKERS: dict[str, Callable[..., object]] = {
     **{f"reduce_{name}": functools.partial(_reduce, name) for name in _COMBINE},
     "argmax": functools.partial(_arg_extreme, operator.gt),
     "argmin": functools.partial(_arg_extreme, operator.lt),

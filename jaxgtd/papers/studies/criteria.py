@@ -14,7 +14,16 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd import analysis
-from jaxgtd.analysis.cells import as_errors, at, describe, indices, labels_of
+from jaxgtd.analysis.cells import (
+    Errors,
+    ReferenceLike,
+    Window,
+    as_errors,
+    at,
+    describe,
+    indices,
+    labels_of,
+)
 from jaxgtd.analysis.references import as_reference
 from jaxgtd.papers.studies.study import INCONCLUSIVE, MEASURED, NOT_SUPPORTED, SUPPORTED, Finding
 
@@ -117,7 +126,7 @@ def exponent_in_mixing_time(
 
 
 def has_exponent(
-    errors: Any, exponent: float, *, tolerance: float = 0.1, window: Any = None
+    errors: Errors, exponent: float, *, tolerance: float = 0.1, window: Window = None
 ) -> Judgement:
     """Judge whether the mean falls as T^`exponent`. It measures the exponent."""
     errors = as_errors(errors)
@@ -126,7 +135,7 @@ def has_exponent(
 
 
 def stays_bounded(
-    errors: Any, reference: Any, *, tolerance: float = 0.1, window: Any = None
+    errors: Errors, reference: ReferenceLike, *, tolerance: float = 0.1, window: Window = None
 ) -> Judgement:
     """Judge whether mean / `reference` grows more slowly than T^`tolerance`. It measures the slope.
 
@@ -138,7 +147,11 @@ def stays_bounded(
 
 
 def lies_under(
-    errors: Any, bound: Any, *, largest: Any = math.inf, level: float | None = None
+    errors: Errors,
+    bound: ReferenceLike,
+    *,
+    largest: float | xr.DataArray = math.inf,
+    level: float | None = None,
 ) -> Judgement:
     """Judge whether the mean, or the quantile at `level`, is under `bound` wherever that is given.
 

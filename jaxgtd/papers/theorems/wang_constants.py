@@ -1,7 +1,7 @@
 """The constants in the bounds of Wang et al. (2017), computed from a problem's samples."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxgtd.problems.saddle import Ball, Box, Domain
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.theory.solutions.saddle import SaddleSolution, probe_points, quadratic_parts
 from jaxgtd.theory.solutions.solution import Solution, squared_norms
-from jaxgtd.typing import Floats
+from jaxgtd.typing import Floats, PyTree
 
 _ENTRIES = 2**22  # the most numbers made at once
 
@@ -30,11 +30,11 @@ def check_start(start: Floats, projected: Floats) -> None:
         raise Unavailable("Assumption 1 needs the initial weights to lie within their domain.")
 
 
-def _combined(along_x: Any, along_y: Any) -> float:
+def _combined(along_x: Floats, along_y: Floats) -> float:
     return math.sqrt(2) * math.hypot(np.max(along_x), np.max(along_y))
 
 
-def _norm(matrices: Floats) -> Any:
+def _norm(matrices: Floats) -> Floats:
     return np.linalg.norm(matrices, 2, axis=(-2, -1))
 
 
@@ -101,7 +101,7 @@ def saddle_constants(solution: SaddleSolution) -> Constants:
     centre, points = np.concatenate([x_centre, y_centre]), probe_points(size)
     x, y = slice(0, cut), slice(cut, size)
 
-    def gradients(sample: Any) -> Any:
+    def gradients(sample: PyTree) -> PyTree:
         return jax.vmap(jax.grad(lambda z: problem.objective(z[x], z[y], sample)))(points)
 
     batched, stride = jax.jit(jax.vmap(gradients)), max(1, _ENTRIES // points.size)

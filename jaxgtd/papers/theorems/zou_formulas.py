@@ -3,7 +3,7 @@
 Each takes the numbers of updates made, and raises `Unavailable` where an assumption fails.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class BoundValues(NamedTuple):
     tau_0: Floats
 
 
-def _times(given: Assumptions, step_sizes: Any, period: int = 1) -> Floats:
+def _times(given: Assumptions, step_sizes: Floats | float, period: int = 1) -> Floats:
     """Return τ₀: the least multiple of `period` at which m ρᵗ is within each step size."""
     times = np.vectorize(given.ergodicity.time, otypes=[float])(step_sizes)
     return period * np.ceil(times / period)
@@ -44,7 +44,7 @@ def _check_constant(given: Assumptions, step_size: float, period: int) -> None:
         )
 
 
-def theorem_1(given: Assumptions, steps: Any, scale: float) -> BoundValues:
+def theorem_1(given: Assumptions, steps: Floats, scale: float) -> BoundValues:
     """Bound SARSA with the steps scale/(t + 1)."""
     w, updates = _decay_rate(given, scale), np.asarray(steps, float)
     g, c, rho = given.G, given.C, given.ergodicity.rho
@@ -54,7 +54,9 @@ def theorem_1(given: Assumptions, steps: Any, scale: float) -> BoundValues:
     return BoundValues(values, given.largest_error, tau)
 
 
-def theorem_2(given: Assumptions, steps: Any, step_size: float, first_error: float) -> BoundValues:
+def theorem_2(
+    given: Assumptions, steps: Floats, step_size: float, first_error: float
+) -> BoundValues:
     """Bound SARSA with a constant step, from a start whose squared error is `first_error`."""
     _check_constant(given, step_size, 1)
     g, c, rho, tau = given.G, given.C, given.ergodicity.rho, _times(given, step_size)
@@ -69,7 +71,7 @@ def _between(given: Assumptions, values: Floats, travel: Floats) -> Floats:
     return (np.sqrt(values) + given.G * travel) ** 2
 
 
-def theorem_3_decaying(given: Assumptions, steps: Any, scale: float, period: int) -> BoundValues:
+def theorem_3_decaying(given: Assumptions, steps: Floats, scale: float, period: int) -> BoundValues:
     """Bound fitted SARSA with the steps scale/t, for updates counted from t = 1."""
     w, (rounds, extra) = _decay_rate(given, scale), np.divmod(np.asarray(steps, float), period)
     g, c, rho, b = given.G, given.C, given.ergodicity.rho, period
@@ -83,7 +85,7 @@ def theorem_3_decaying(given: Assumptions, steps: Any, scale: float, period: int
 
 
 def theorem_3_constant(
-    given: Assumptions, steps: Any, step_size: float, first_error: float, period: int
+    given: Assumptions, steps: Floats, step_size: float, first_error: float, period: int
 ) -> BoundValues:
     """Bound fitted SARSA with a constant step.
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from jaxgtd.problems import arrays
 from jaxgtd.sweeps.config.construct import construct, find, is_import_path, loaded, parameters
 from jaxgtd.sweeps.config.description import as_section
 from jaxgtd.sweeps.config.tables import is_section
-from jaxgtd.values import canonical, choice, count, settings, shown
+from jaxgtd.values import canonical, choice, count, name_of, settings, shown
 
 _OPTIMIZERS = {
     name: getattr(optax, name) for name in ("sgd", "adagrad", "rmsprop", "adam", "amsgrad")
@@ -31,12 +31,14 @@ _SCHEDULES = {
 
 
 @functools.lru_cache(maxsize=256)
-def _library_made(factory: Any, items: tuple[tuple[str, Hashable], ...]) -> Any:
+def _library_made(
+    factory: Callable[..., object], items: tuple[tuple[str, Hashable], ...]
+) -> object:
     # Equal settings must give the same closure, or each cell would compile for itself.
     return construct(factory, dict(items))
 
 
-def _setting(parameter: inspect.Parameter, value: Any, current: Any, folder: Path) -> Any:
+def _setting(parameter: inspect.Parameter, value: object, current: Any, folder: Path) -> object:
     """Return a field's value. `current` is what it would be if the sweep did not set it."""
     is_table = is_section(value) and "name" not in value
     if is_table and dataclasses.is_dataclass(current) and not isinstance(current, StepSize):
@@ -61,7 +63,7 @@ def _is_float(parameter: inspect.Parameter) -> bool:
     return getattr(parameter.annotation, "__name__", parameter.annotation) == "float"
 
 
-def _current(factory: Any, name: str) -> Any:
+def _current(factory: object, name: str) -> object:
     """Return a field of an instance, or its default in a class."""
     field = getattr(factory, "__dataclass_fields__", {}).get(name)
     if inspect.isclass(factory) and field and field.default_factory is not dataclasses.MISSING:
@@ -69,7 +71,7 @@ def _current(factory: Any, name: str) -> Any:
     return getattr(factory, name, None)
 
 
-def _part(key: str, value: Any, folder: Path) -> Any:
+def _part(key: str, value: Any, folder: Path) -> object:
     """Return a setting that may itself be an object: a schedule, an optimizer or a policy."""
     library = {"optimizer": _OPTIMIZERS, "schedule": _SCHEDULES}.get(key, {})
     if library and isinstance(value, str) and canonical(value) == "none":
@@ -105,7 +107,7 @@ def _part(key: str, value: Any, folder: Path) -> Any:
     )
 
 
-def build_step_size(section: Mapping[str, Any], folder: Path) -> StepSize:
+def build_step_size(section: Mapping[str, object], folder: Path) -> StepSize:
     given = settings(section, parameters(StepSize))
     if not given:
         raise InputError("the step size's scale is missing. Give it as step_size = 0.1, say.")
@@ -116,7 +118,7 @@ def build_step_size(section: Mapping[str, Any], folder: Path) -> StepSize:
     return construct(StepSize, given)
 
 
-def _class_of(section: Mapping[str, Any], built_in: Mapping[str, Any], folder: Path) -> Any:
+def _class_of(section: Mapping[str, object], built_in: Mapping[str, type], folder: Path) -> Any:
     if "name" not in section:
         hint = suggestion("", built_in) if built_in else 'Give one such as "mine.py:Mine".'
         raise InputError(f"name is missing. {hint}")
@@ -132,7 +134,7 @@ def _class_of(section: Mapping[str, Any], built_in: Mapping[str, Any], folder: P
     return factory
 
 
-def _built(factory: Any, given: Mapping[str, Any], folder: Path, recursion: bool) -> Any:
+def _built(factory: object, given: Mapping[str, object], folder: Path, recursion: bool) -> Any:
     own = parameters(factory)
     values = {
         k: _setting(own[k], v, _current(factory, k), folder)
@@ -155,7 +157,7 @@ def _built(factory: Any, given: Mapping[str, Any], folder: Path, recursion: bool
     return built
 
 
-def _average(given: Mapping[str, Any], factory: Any, learner: Any, traits: Traits) -> str:
+def _average(given: Mapping[str, object], factory: object, learner: object, traits: Traits) -> str:
     if "average" in parameters(factory):  # then it is the class's own setting
         return "none"
     average = choice("average", given.get("average", "none"), AVERAGES)
@@ -166,13 +168,13 @@ def _average(given: Mapping[str, Any], factory: Any, learner: Any, traits: Trait
     return average
 
 
-def build_algorithm(section: Mapping[str, Any], folder: Path) -> Algorithm:
+def build_algorithm(section: Mapping[str, object], folder: Path) -> Algorithm:
     factory = _class_of(section, algorithms.BUILT_IN, folder)
     own = parameters(factory)
     elsewhere = {key for other in algorithms.BUILT_IN.values() for key in parameters(other)}
     for key in elsewhere & set(section) - set(map(canonical, own)):
         name = section["name"]
-        label = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
+        label = name if isinstance(name, str) else name_of(name)
         raise InputError(
             f'{label} has no setting "{key}". To give learners different settings, put each under '
             "its own [cases.NAME]."
@@ -192,7 +194,7 @@ def build_algorithm(section: Mapping[str, Any], folder: Path) -> Algorithm:
     return Algorithm(learner, "algorithm", traits, average, weights, frozenset(given))
 
 
-def build_recursion(section: Mapping[str, Any], folder: Path) -> Algorithm:
+def build_recursion(section: Mapping[str, object], folder: Path) -> Algorithm:
     factory = _class_of(section, {}, folder)
     given = settings(section, (*parameters(factory), "name", "average"))
     recursion = _built(factory, given, folder, recursion=True)

@@ -10,12 +10,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from jaxgtd import algorithms, limits, problems
+from jaxgtd import algorithms, limits, metrics, problems
 from jaxgtd.algorithms.control import BEHAVIOUR, POLICIES
 from jaxgtd.errors import InputError, located
 from jaxgtd.experiments.parts import AVERAGES
 from jaxgtd.sweeps.config.tables import is_section, nested
-from jaxgtd.values import canonical, count, number, settings, shown
+from jaxgtd.values import canonical, count, name_of, number, settings, shown
 
 Path = tuple[str, ...]
 
@@ -46,29 +46,20 @@ _WORDS |= {"tabular", "inverted", "dependent"}
 # A result gives these names a meaning of its own, so an axis or a metric cannot have one.
 RESERVED = {"seed", "step", "feature", "case", "cell", "diverged_at", "nearest_fixed_point"}
 RESERVED |= {"second_eigenvalue", "mixing_time", "exponent", "constant", "reason"}
-RESERVED |= {
-    "prediction_reason",
-    "at_asymptote",
-    "squared_error",
-    "mspbe",
-    "rmspbe",
-    "neu",
-    "gap",
-    "weights",
-}
-RESERVED |= {"value_error", "estimation_error", "tracking_error"}
-RESERVED |= {"reward_per_step", "return_per_episode"}
+RESERVED |= {"prediction_reason", "at_asymptote"}
+# Users' own metrics had these three names before the built-in ones did, and may keep them.
+RESERVED |= set(metrics.BUILT_IN) - {"max_error", "episode_return", "episode_length"}
 
 
 @dataclass(frozen=True, eq=False)
 class Axis:
     key: Path
-    values: tuple[Any, ...]
-    labels: tuple[Any, ...]  # all numbers, or all text
+    values: tuple[object, ...]
+    labels: tuple[str | float, ...]  # all numbers, or all text
     together: bool = False  # it varies in step with the others under [sweep.together]
 
     @property
-    def stored_labels(self) -> tuple[Any, ...]:
+    def stored_labels(self) -> tuple[str | float, ...]:
         """The labels by which a folder's record knows the axis."""
         spelt = any(isinstance(value, list | tuple) for value in self.values)
         return _labels(self.values, spelt=False) if spelt else self.labels
@@ -135,7 +126,7 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, str | Real | PurePath | None)
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     if isinstance(value, str):
         return canonical(value) if canonical(value) in _WORDS else value
     if value is None or isinstance(value, bool):
@@ -146,10 +137,10 @@ def _text(value: Any) -> str:
         return str(value)
     if _is_flat_list(value):
         return str(value)
-    return getattr(value, "__name__", type(value).__name__)
+    return name_of(value)
 
 
-def _labels(values: tuple[Any, ...], spelt: bool = True) -> tuple[Any, ...]:
+def _labels(values: tuple[Any, ...], spelt: bool = True) -> tuple[str | float, ...]:
     """Without `spelt`, a tuple or a nested list is known by its type and its place."""
     numeric = all(isinstance(value, Real) and not isinstance(value, bool) for value in values)
     if numeric and any(math.isnan(value) for value in values if isinstance(value, float)):

@@ -12,16 +12,17 @@ from jaxgtd import experiments, limits
 from jaxgtd.algorithms import StepSize
 from jaxgtd.errors import InputError, located
 from jaxgtd.experiments.base import Experiment
-from jaxgtd.experiments.parts import Algorithm, Shared, Task
+from jaxgtd.experiments.parts import Algorithm, Answer, Shared, Task
+from jaxgtd.kernels.parameters import members
 from jaxgtd.problems import arrays
-from jaxgtd.samplers.source import Sampling
+from jaxgtd.samplers.source import KINDS, Sampling
 from jaxgtd.sweeps.config.algorithm_section import build_algorithm, build_recursion, build_step_size
 from jaxgtd.sweeps.config.axes import COUNTS, leader_of
-from jaxgtd.sweeps.config.construct import construct, loaded
+from jaxgtd.sweeps.config.construct import construct, loaded, parameters
 from jaxgtd.sweeps.config.description import Case, Description, giving_way
 from jaxgtd.sweeps.config.problem_section import build_problem
 from jaxgtd.sweeps.config.tables import Table, frozen, merged, wrapped
-from jaxgtd.values import canonical, choice, count
+from jaxgtd.values import canonical, choice, count, settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,14 +59,16 @@ class _Builder:
         self.shared, self.entries = Shared(), 0
         self._built: dict[Hashable, Any] = {}
 
-    def _once(self, name: str, section: Table, build: Callable[[], Any], *more: Hashable) -> Any:
+    def _once(
+        self, name: str, section: Table, build: Callable[[], Answer], *more: Hashable
+    ) -> Answer:
         key = name, frozen(section), more
         if key not in self._built:
             with located(f"[{name}]") if name else nullcontext():
                 self._built[key] = build()
         return self._built[key]
 
-    def _task(self, section: Table, copies: int, **changes: Any) -> Task:
+    def _task(self, section: Table, copies: int, **changes: int) -> Task:
         rest = section | changes
         given = loaded(rest.pop("fixed_point", None), self.folder)
         problem = build_problem(rest, self.folder)
@@ -131,10 +134,14 @@ class _Builder:
             tasks = self._once("problem", problem, lambda: self._tasks(problem, case))
         else:
             tasks = self._once("problem", {}, lambda: (Task(None),), None)
-        sampling = self._once("sampler", sampler, lambda: construct(Sampling, sampler))
+        sampling = self._once("sampler", sampler, lambda: _sampling(sampler))
         root_seed = count("root_seed", table.get("root_seed", 0), least=0, most=2**64 - 1)
         dtype = table.get("dtype", "float32")
-        dtype = choice("dtype", getattr(dtype, "__name__", str(dtype)), ("float32", "float64"))
+        dtype = choice(
+            "dtype",
+            dtype.__name__ if isinstance(dtype, type) else str(dtype),
+            ("float32", "float64"),
+        )
         parts = sampling, algorithm, dtype
         instances = self._once("", {}, lambda: self._instances(tasks, *parts), id(tasks), *parts)
         size = table.get("step_size") or ({} if instances[0].reads_step_size else {"scale": 1.0})
@@ -144,6 +151,17 @@ class _Builder:
         if dtype == "float32" and not 1e-37 < step_size.scale < 1e38:
             raise InputError(f"[step_size] scale {step_size.scale:g} is out of float32's range.")
         return Cell(case, indices, instances, _varies_by_seed(problem), step_size, steps, root_seed)
+
+
+def _sampling(section: Table) -> Sampling:
+    wrapper = KINDS[choice("kind", section.get("kind", "markov"), KINDS)]
+    common, own = set(parameters(Sampling)) - {"own"}, set(parameters(wrapper)) - {"inner"}
+    given = settings(section, common | own)
+    values = {name: given.pop(name) for name in sorted(own & set(given))}
+    if wrapper is not None:
+        checked = members(construct(wrapper, {"inner": None, **values}))
+        given["own"] = tuple((name, checked[name]) for name in values) or None
+    return construct(Sampling, given)
 
 
 def _varies_by_seed(section: Table) -> bool:

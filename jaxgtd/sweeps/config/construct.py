@@ -6,21 +6,21 @@ import inspect
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxgtd.algorithms import StepSize
 from jaxgtd.errors import InputError, is_ours, suggestion, users_code
 from jaxgtd.problems import arrays
 from jaxgtd.problems.files import read_array
 from jaxgtd.sweeps.config.users_files import load_file
-from jaxgtd.values import choice, count, flag, number, settings, shown
+from jaxgtd.values import choice, count, flag, name_of, number, settings, shown
 
 
-def is_import_path(value: object) -> bool:
+def is_import_path(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and ":" in value
 
 
-def find(what: str, value: Any, built_in: Mapping[str, Any], folder: Path) -> Any:
+def find(what: str, value: object, built_in: Mapping[str, object], folder: Path) -> Any:
     """Return a built-in by name, the target of "file.py:Name" or "module:Name", or `value`."""
     if not is_import_path(value):
         plain = isinstance(value, str | int | float | list | None)
@@ -37,19 +37,19 @@ def find(what: str, value: Any, built_in: Mapping[str, Any], folder: Path) -> An
     return getattr(module, name)
 
 
-def local_path(value: Any, folder: Path) -> Path:
+def local_path(value: object, folder: Path) -> Path:
     if not isinstance(value, str | Path):
         raise InputError(f"expected the path of a file, not {shown(value)}.")
     return folder / Path(str(value).replace("\\", "/")).expanduser()
 
 
-def loaded(value: Any, folder: Path) -> Any:
+def loaded(value: object, folder: Path) -> Any:
     """Return the array that `value` names if it is the path of a .npy file, or else `value`."""
     is_file = isinstance(value, str | Path) and str(value).lower().endswith(".npy")
     return read_array(local_path(value, folder)) if is_file else value
 
 
-def parameters(factory: Any) -> dict[str, inspect.Parameter]:
+def parameters(factory: object) -> dict[str, inspect.Parameter]:
     """Return the keywords of a function, a class, or a dataclass instance's class."""
     if not inspect.isroutine(factory) and not inspect.isclass(factory):
         return parameters(type(factory)) if dataclasses.is_dataclass(factory) else {}
@@ -57,7 +57,7 @@ def parameters(factory: Any) -> dict[str, inspect.Parameter]:
     return {k: p for k, p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
-def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
+def _typed(name: str, value: object, parameter: inspect.Parameter) -> object:
     """Check a value against a plain annotation, so that users' classes need no checks."""
     kind = getattr(parameter.annotation, "__name__", parameter.annotation)
     if isinstance(value, StepSize):
@@ -76,11 +76,11 @@ def _typed(name: str, value: Any, parameter: inspect.Parameter) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def construct(factory: Any, given: Mapping[str, Any]) -> Any:
+def construct(factory: Any, given: Mapping[str, object]) -> Any:
     """Call a class or function with checked settings, or copy an instance with them changed."""
     known = parameters(factory)
     values = {k: _typed(k, v, known[k]) for k, v in settings(given, known).items()}
-    name = getattr(factory, "__name__", type(factory).__name__)
+    name = name_of(factory)
     with users_code(f"building {name}", not is_ours(factory)):
         if not inspect.isroutine(factory) and not inspect.isclass(factory):
             return dataclasses.replace(factory, **values) if values else factory

@@ -47,9 +47,9 @@ class Description:
     given: Mapping[str, Any]
     seeds: int
     checkpoints: Rule | None
-    metrics: Any
+    metrics: object
     episodes: int
-    bounds: Any
+    bounds: object
     cases: tuple[Case, ...]
 
 
@@ -151,7 +151,7 @@ def _check_axis(axis: Axis) -> None:
         raise InputError(f"[sweep] {dotted}: name a section and a setting, as in step_size.scale.")
 
 
-def as_section(name: str, value: Any) -> Table:
+def as_section(name: str, value: object) -> Table:
     """Return a section as a table, if it was given as one value."""
     if is_section(value):
         return dict(value)

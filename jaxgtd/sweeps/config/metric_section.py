@@ -43,7 +43,7 @@ def _own_metric(name: str, experiments: Sequence[Experiment]) -> OwnMetric | Non
 
 
 def _read_metric(
-    label: Any, entry: Any, folder: Path, experiments: Sequence[Experiment]
+    label: str | None, entry: Any, folder: Path, experiments: Sequence[Experiment]
 ) -> AnyMetric:
     if not (callable(entry) or isinstance(entry, Metric) or is_import_path(entry)):
         named: BuiltInMetric | OwnMetric | None = _own_metric(str(entry), experiments)
@@ -68,7 +68,7 @@ def _read_metric(
 
 
 def read_metrics(
-    given: Any, folder: Path, experiments: Sequence[Experiment]
+    given: object, folder: Path, experiments: Sequence[Experiment]
 ) -> dict[str, AnyMetric]:
     entries = [given] if isinstance(given, str | Metric) or callable(given) else given
     if not isinstance(entries, Mapping | Sequence) or not entries:

@@ -17,13 +17,15 @@ from jaxgtd.problems import Environment, Problem, gym_tables
 from jaxgtd.problems.files import KEYS, read_edges, read_problem
 from jaxgtd.problems.finite import FiniteProblem, adjusted, finite_problem
 from jaxgtd.problems.saddle import SaddleProblem
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.problems.traits import Policies
 from jaxgtd.sweeps.config.construct import construct, find, loaded, local_path, parameters
 from jaxgtd.sweeps.config.description import PROBLEM_SOURCES, read_description
 from jaxgtd.sweeps.config.tables import nested
-from jaxgtd.values import canonical, count, number, settings, shown
+from jaxgtd.values import canonical, count, number, read_members, settings, shown
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return (
         isinstance(value, list | tuple) or sparse.issparse(value) or getattr(value, "ndim", 0) > 0
     )
@@ -37,7 +39,7 @@ def with_files_read(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return found
 
 
-def build_problem(section: Mapping[str, Any], folder: Path) -> Problem:
+def build_problem(section: Mapping[str, object], folder: Path) -> Problem:
     given = with_files_read(section, folder)
     source = {key: given.pop(key) for key in PROBLEM_SOURCES if key in given}
     if len(source) > 1:
@@ -77,8 +79,9 @@ def _named(factory: Any, given: dict[str, Any]) -> Any:
         return factory
     known = parameters(factory)
     own_names = set(map(canonical, known))
-    is_environment = hasattr(factory, "features") or (
-        hasattr(factory, "reset") and dataclasses.is_dataclass(factory)
+    has = set(dir(factory))
+    is_environment = "features" in has or (
+        bool(has & {"reset", "advance"}) and dataclasses.is_dataclass(factory)
     )
     own = {}
     for key in list(given):
@@ -89,7 +92,7 @@ def _named(factory: Any, given: dict[str, Any]) -> Any:
     return construct(factory, own)
 
 
-def _ready_made(problem: Any, given: Mapping[str, Any]) -> Problem:
+def _ready_made(problem: object, given: Mapping[str, object]) -> Problem:
     """Check a problem that came built, and apply the few settings that it can still take."""
     if isinstance(problem, FiniteProblem):
         changes = {"discount": problem.discount, "laziness": 0} | settings(
@@ -97,7 +100,7 @@ def _ready_made(problem: Any, given: Mapping[str, Any]) -> Problem:
         )
         return adjusted(problem, **changes) if given else problem
     settings(given, ())
-    if isinstance(problem, SaddleProblem):
+    if isinstance(problem, SaddleProblem | Sampler):
         return problem
     if not isinstance(problem, Environment) or not dataclasses.is_dataclass(problem):
         raise InputError(
@@ -119,14 +122,13 @@ def _try_environment(problem: Environment) -> None:
         outcome = jax.eval_shape(lambda *given: problem.step(*given), state, 0, key)
         if not isinstance(outcome, tuple | list) or len(outcome) != 3:
             raise InputError(f"{name}.step must return (next state, reward, terminated).")
-        for policy in ("behaviour", "target"):
-            if hasattr(problem, policy):
-                check_probabilities(
-                    f"{name}.{policy}", getattr(problem, policy)(state), problem.actions
-                )
+        for which, policy in read_members(Policies, problem).items():
+            check_probabilities(f"{name}.{which}", policy(state), problem.actions)
 
 
-def load_problem(problem: str | os.PathLike[str] | Mapping[Any, Any], **settings: Any) -> Problem:
+def load_problem(
+    problem: str | os.PathLike[str] | Mapping[Any, object], **settings: object
+) -> Problem:
     """Return a checked problem.
 
     Args:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from jaxgtd.errors import InputError
 from jaxgtd.problems.gym_tables import is_table
@@ -14,13 +14,13 @@ Table = dict[str, Any]
 _VERBATIM = {"metrics", "samples", "options", "boundaries_and_scales"}
 
 
-def is_section(value: Any) -> bool:
+def is_section(value: object) -> TypeGuard[Table]:
     """Say whether it is a table of settings. A Gymnasium table and a chex dataclass are not."""
     is_object = dataclasses.is_dataclass(value)
     return isinstance(value, Mapping) and not is_object and not is_table(value)
 
 
-def nested(table: Mapping[Any, Any]) -> Table:
+def nested(table: Mapping[Any, object]) -> Table:
     """Return a copy in which {"A.b": 1} has become {"a": {"b": 1}}."""
     result: Table = {}
     for key, value in table.items():
@@ -63,18 +63,18 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> Table:
     return result
 
 
-def wrapped(path: tuple[str, ...], value: Any) -> Table:
+def wrapped(path: tuple[str, ...], value: object) -> Table:
     """Return {"a": {"b": value}} for the path ("a", "b")."""
     return {path[0]: wrapped(path[1:], value) if path[1:] else value}
 
 
-def holds(table: Any, path: tuple[str, ...]) -> bool:
+def holds(table: object, path: tuple[str, ...]) -> bool:
     if not path:
         return True
     return isinstance(table, Mapping) and path[0] in table and holds(table[path[0]], path[1:])
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: object) -> Hashable:
     """Return a key that is equal for equal settings. Arrays and objects count by identity."""
     if is_section(value):
         return tuple((key, frozen(item)) for key, item in value.items())

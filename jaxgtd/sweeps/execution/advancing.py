@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from jaxgtd.sweeps.planning.blocks import Job
 from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.planning.state_checks import leaf_names
 from jaxgtd.sweeps.storage.pieces import Piece
+from jaxgtd.typing import PyTree
 
 # An engine returns to Python about this often, so that Ctrl-C is heard.
 _SPAN_SECONDS = 0.1
@@ -23,7 +23,9 @@ _FIRST_SPAN_WORK = 2**22
 SAVE_SECONDS = 20.0
 
 
-def load_block(group: Group, job: Job, piece: Piece | None, device: Any) -> tuple[Block, Measurer]:
+def load_block(
+    group: Group, job: Job, piece: Piece | None, device: jax.Device
+) -> tuple[Block, Measurer]:
     """Return a job's runs on the device, at their start or where `piece` left them."""
     members = job.members
     if piece is None:
@@ -52,7 +54,7 @@ class _Recorder:
         tail = group.experiment.algorithm.average == "tail"
         self._last_use = {step // 2: step for step in job.checkpoints} if tail else {}
         self.stops = sorted(self._checkpoints | set(self._last_use))
-        self._halves: dict[int, Any] = piece.halves
+        self._halves: dict[int, PyTree] = piece.halves
         self._divergence = Divergence(piece.diverged_at.astype(np.int32))
         self._leaves = [*leaf_names(group.one_run.own.learner), "the estimate"]
         self._travelling: dict[int, Values] = {}
@@ -91,7 +93,7 @@ def advance(
     group: Group,
     job: Job,
     piece: Piece | None,
-    device: Any,
+    device: jax.Device,
     report: Callable[[int], bool],
     with_state: bool = True,
 ) -> Piece:
@@ -129,7 +131,7 @@ def advance(
 
 
 def segment(
-    group: Group, job: Job, piece: Piece | None, device: Any, report: Callable[[int], bool]
+    group: Group, job: Job, piece: Piece | None, device: jax.Device, report: Callable[[int], bool]
 ) -> Piece:
     """Carry a block on until it is time to save it."""
     due = time.monotonic() + SAVE_SECONDS

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import metadata
-from typing import Any
 
 import jax
 from threadpoolctl import threadpool_limits
@@ -82,7 +81,7 @@ def stranded_plugin() -> str | None:
     return None
 
 
-def find_devices(kind: str | None) -> list[Any]:
+def find_devices(kind: str | None) -> list[jax.Device]:
     """Return the local devices of a kind; by default the GPUs if JAX has any."""
     if kind is None:
         return jax.local_devices()
@@ -103,7 +102,7 @@ def cores() -> int:
     return found or 1
 
 
-def thread_count(devices: Sequence[Any], threads: int | None) -> int:
+def thread_count(devices: Sequence[jax.Device], threads: int | None) -> int:
     if threads is not None:
         return count("threads", threads, most=4096)
     if devices[0].platform != "cpu":
@@ -117,13 +116,13 @@ class DevicePool:
     Processes on one machine see the same GPUs, so each starts from a different one: its `rank`.
     """
 
-    def __init__(self, devices: Sequence[Any], rank: int = 0) -> None:
+    def __init__(self, devices: Sequence[jax.Device], rank: int = 0) -> None:
         first = rank % len(devices)
         self._blocks = dict.fromkeys([*devices[first:], *devices[:first]], 0)
         self._lock = threading.Lock()
 
     @contextmanager
-    def borrowed(self) -> Iterator[Any]:
+    def borrowed(self) -> Iterator[jax.Device]:
         with self._lock:
             device = min(self._blocks, key=self._blocks.__getitem__)
             self._blocks[device] += 1

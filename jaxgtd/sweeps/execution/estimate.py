@@ -1,7 +1,7 @@
 """What a sweep will cost, from a short trial of each kind of block."""
 
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -35,7 +35,7 @@ class Estimate(NamedTuple):
     seconds: float
 
 
-def _block_seconds(group: Group, job: Job, device: Any) -> np.ndarray:
+def _block_seconds(group: Group, job: Job, device: jax.Device) -> np.ndarray:
     """Return the time that a block takes to advance, and to be measured."""
     checkpoints, done = job.checkpoints, 0
     with group.precision():

@@ -6,7 +6,7 @@ stacked, and each goes with a row of the runs that share it.
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,7 @@ def _stacked(*arrays: np.ndarray) -> np.ndarray:
     shape = map(max, zip(*map(np.shape, arrays), strict=True))
     stack = np.zeros((len(arrays), *shape), np.result_type(*arrays))
     for row, array in enumerate(arrays):
-        corner: list[Any] = [row, *map(slice, np.shape(array))]
+        corner: list[int | slice] = [row, *map(slice, np.shape(array))]
         stack[tuple(corner)] = array
     return stack
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -36,7 +35,7 @@ def trial_members(group: Group, shape: tuple[int, int]) -> Members:
     return Members(np.resize(rows, shape[0]), streams * len(group.grid.cells[0]) // count, seeds)
 
 
-def kernel_fault(group: Group, shape: tuple[int, int], devices: Sequence[Any]) -> str | None:
+def kernel_fault(group: Group, shape: tuple[int, int], devices: Sequence[jax.Device]) -> str | None:
     """Try a group's fused kernel on each kind of GPU, and return what is wrong, if anything."""
     first_of_each_kind = {device.device_kind: device for device in reversed(devices)}
     with on_host(), group.precision():
@@ -62,7 +61,7 @@ def _agreeing(found: np.ndarray, stored: np.ndarray, tolerance: float) -> np.nda
     return close.reshape(*found.shape[:2], -1).all(axis=2)
 
 
-def gives_the_same_again(group: Group, job: Job, piece: Piece, device: Any) -> bool:
+def gives_the_same_again(group: Group, job: Job, piece: Piece, device: jax.Device) -> bool:
     """Run some stored seeds again, and say whether today's code gives the stored numbers.
 
     The user's code is followed to the piece's end, in every run. jaxgtd's own steps are the same in

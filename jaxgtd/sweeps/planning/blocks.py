@@ -1,8 +1,9 @@
 """Blocks of runs: the unit of work, of saving and of resuming."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxgtd import engines
@@ -67,7 +68,7 @@ def jobs_of(seed_range: SeedRange, group: Group, plan: Plan) -> Iterator[Job]:
 class Machines(NamedTuple):
     """What is to run the blocks."""
 
-    devices: Sequence[Any]  # of this process
+    devices: Sequence[jax.Device]  # of this process
     processes: int = 1  # shards, or Dask's workers
 
     def gpus_for(self, runs: int, groups: int) -> int:

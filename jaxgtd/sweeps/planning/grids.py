@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxgtd.engines.program import Inputs
 from jaxgtd.errors import InputError
@@ -16,7 +17,7 @@ from jaxgtd.kernels.draws import threefry, word_threshold
 from jaxgtd.kernels.parameters import split
 from jaxgtd.problems.arrays import narrowed
 from jaxgtd.sweeps.config.cells import Cell
-from jaxgtd.typing import Ints
+from jaxgtd.typing import Ints, PyTree
 
 _FEW_NUMBERS = 16  # an array field with more goes in the tables
 
@@ -46,7 +47,7 @@ class Grid:
     def tables(self) -> Tables:
         return Tables(self._problem_tables(), self._learner_numbers[1])
 
-    def _problem_tables(self) -> Any:
+    def _problem_tables(self) -> PyTree:
         if (source := self.experiment.step.source) is None:
             return None
         # Problems lie seed by seed, so that more seeds leave the earlier ones where they are.
@@ -65,7 +66,7 @@ class Grid:
                 'the problem holds a number past float32\'s range. Set dtype = "float64".'
             ) from None
 
-    def _stacked(self, owner: Any, numbers: Sequence[Any]) -> np.ndarray:
+    def _stacked(self, owner: object, numbers: Sequence[PyTree]) -> np.ndarray:
         return narrowed(f"a setting of {type(owner).__name__}", numbers, self.experiment.dtype)
 
     @cached_property
@@ -145,5 +146,5 @@ class Grid:
                     yield f'a setting of {name} is past float32\'s range. Set dtype = "float64".'
 
 
-def _is_ordinary(numbers: Any) -> np.ndarray:
+def _is_ordinary(numbers: ArrayLike) -> np.ndarray:
     return np.isfinite(numbers) & (np.asarray(numbers) != 0)

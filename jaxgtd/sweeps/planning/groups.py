@@ -4,13 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxgtd.engines.compiling import compile_or_borrow_host
 from jaxgtd.engines.digests import Opaque, trace_digest
@@ -18,7 +18,7 @@ from jaxgtd.engines.program import Carry, Inputs
 from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.errors import InputError, users_code
 from jaxgtd.experiments.base import Experiment
-from jaxgtd.experiments.program import RunProgram
+from jaxgtd.experiments.program import Run, RunProgram
 from jaxgtd.experiments.snapshots import snapshot
 from jaxgtd.kernels import sparse
 from jaxgtd.kernels.parameters import holds_foreign_code, split
@@ -27,6 +27,7 @@ from jaxgtd.sweeps.planning.grids import Grid, Members
 from jaxgtd.sweeps.planning.plan import Plan
 from jaxgtd.sweeps.planning.recording import GridMetrics, Recording
 from jaxgtd.sweeps.planning.state_checks import check_no_references, check_storable, check_unchanged
+from jaxgtd.typing import PyTree
 
 _LEARNING = ("algorithm", "recursion", "step_size")
 
@@ -37,7 +38,7 @@ def _first_run(shape: tuple[int, int]) -> Members:
     return Members(rows, columns, columns)
 
 
-def _start(program: RunProgram, inputs: Inputs, weights: Any) -> Carry:
+def _start(program: RunProgram, inputs: Inputs, weights: Array) -> Carry:
     tables, streams, settings = inputs
     weights = jnp.broadcast_to(weights, (*inputs.shape, weights.shape[2]))
     over_streams = jax.vmap(program.start_own, (None, 0, None, 0))
@@ -48,8 +49,8 @@ def _start(program: RunProgram, inputs: Inputs, weights: Any) -> Carry:
 
 
 def _one_step(
-    program: RunProgram, inputs: Inputs, weights: Any, t: Any
-) -> tuple[Carry, Any, Any, Any]:
+    program: RunProgram, inputs: Inputs, weights: Array, t: Array
+) -> tuple[Carry, Run, Run, PyTree]:
     """Return a block of one run at its start, that run before and after a step, and its vectors."""
     carry = _start(program, inputs, weights)
     stream, setting, shared = jax.tree.map(lambda x: x[0], (*inputs[1:], carry.shared))
@@ -63,7 +64,7 @@ def _one_step(
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted_step(program: RunProgram) -> Any:
+def _jitted_step(program: RunProgram) -> jax.stages.Wrapped:
     return jax.jit(functools.partial(_one_step, program))
 
 
@@ -81,7 +82,7 @@ class Group:
         self.first, self.experiment = grid.first, grid.experiment
         self._starts_finite: tuple[bool, ...] | None = None
 
-    def precision(self) -> Any:
+    def precision(self) -> AbstractContextManager[None]:
         return self.experiment.precision()
 
     @cached_property
@@ -178,7 +179,7 @@ class Group:
     def example(self, shape: tuple[int, int]) -> tuple[Inputs, Carry]:
         """Return a block of this shape whose state is all zeros, and takes no memory."""
 
-        def zeros(*sizes: int) -> Callable[[Any], np.ndarray]:
+        def zeros(*sizes: int) -> Callable[[jax.ShapeDtypeStruct], np.ndarray]:
             return lambda leaf: np.broadcast_to(
                 np.zeros((), leaf.dtype), sizes + leaf.shape[len(sizes) :]
             )
@@ -187,7 +188,7 @@ class Group:
         carry = Carry(jax.tree.map(zeros(shape[1]), shared), jax.tree.map(zeros(*shape), own))
         return self.grid.inputs(_first_run(shape)), carry
 
-    def _traced(self, program: RunProgram) -> Any:
+    def _traced(self, program: RunProgram) -> jax.stages.Traced:
         with users_code(f"a step of {self.experiment.algorithm.name}", self.is_foreign):
             weights = jax.ShapeDtypeStruct((1, 1, self.experiment.features), self.experiment.dtype)
             return _jitted_step(program).trace(
@@ -195,7 +196,7 @@ class Group:
             )
 
     @cached_property
-    def traced_step(self) -> Any:
+    def traced_step(self) -> jax.stages.Traced:
         """The start, one step and a fold of one run: all that the runs compute."""
         return self._traced(self._own_program)
 
@@ -249,7 +250,7 @@ class Group:
         return state + 8 * recorded
 
 
-def _structure(value: Any) -> Hashable:
+def _structure(value: object) -> Hashable:
     numbers, structure = split(value)
     return structure, tuple(map(np.shape, numbers))
 

@@ -11,9 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import jax
 import numpy as np
 
 from jaxgtd import problems
@@ -21,7 +19,8 @@ from jaxgtd.engines.digests import Opaque, digest, trace_digest
 from jaxgtd.experiments.parts import Task
 from jaxgtd.kernels.parameters import changed_fields, split
 from jaxgtd.metrics.errors import Error
-from jaxgtd.problems import Environment, FiniteProblem
+from jaxgtd.problems import FiniteProblem
+from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.config.problem_section import with_files_read
 from jaxgtd.sweeps.planning.blocks import SeedRange
@@ -32,7 +31,7 @@ from jaxgtd.sweeps.planning.recording import Recording
 from jaxgtd.sweeps.storage.fingerprint import CODE, fingerprint
 from jaxgtd.values import canonical
 
-Keys = Iterable[tuple[str, Any]]
+Keys = Iterable[tuple[str, object]]
 
 
 def _built_in_name(task: Task) -> str | None:
@@ -42,15 +41,15 @@ def _built_in_name(task: Task) -> str | None:
     )
 
 
-def _is_environment(task: Task) -> bool:
-    # Python 3.11 tests for a protocol by reading its members, and would build dense `features`.
-    return not isinstance(task.problem, FiniteProblem) and isinstance(task.problem, Environment)
+def _is_code(task: Task) -> bool:
+    """Say whether the problem is known by its fields and its trace, as all but tables are."""
+    return not isinstance(task.problem, FiniteProblem | SaddleProblem | None)
 
 
 def _problem_keys(task: Task, folder: Path) -> Keys:
     """Settings at their defaults are left out, so that a release may add one."""
     yield "fixed_point", task.fixed_point
-    if _is_environment(task):
+    if _is_code(task):
         yield "code", type(task.problem)
         yield from changed_fields(task.problem)
     elif name := _built_in_name(task):
@@ -70,7 +69,7 @@ def _problem_keys(task: Task, folder: Path) -> Keys:
                 )
 
 
-def _cell_keys(cell: Cell, folder: Path) -> Iterator[tuple[str, Any, Callable[[], Keys]]]:
+def _cell_keys(cell: Cell, folder: Path) -> Iterator[tuple[str, object, Callable[[], Keys]]]:
     """Yield each part of a cell: its section, the object it came from, and its keys."""
     experiment, algorithm = cell.experiment, cell.experiment.algorithm
     common = [
@@ -145,13 +144,12 @@ def code_digest(group: Group, seeds: range) -> str | None:
         for seed in (seeds if group.first.varies_by_seed else [0])
     ]
     # What `__post_init__` derives is among these numbers, and so are the problems of later seeds.
-    data: list[Any] = [group.grid.settings, group.grid.tables.fields]
+    data: list[object] = [group.grid.settings, group.grid.tables.fields]
     for task in tasks:
-        if _is_environment(task):
-            data += [split(task.problem)[0], getattr(task.problem, "initial_weights", None)]
+        if _is_code(task):
+            data += [split(task.problem)[0], task.traits.initial_weights]
         elif task.problem is not None and not _built_in_name(task):
-            data += [split(task.problem)[0], getattr(task.problem, "chain", task.problem).edges]
-            data += jax.tree.leaves(getattr(task.problem, "samples", ()))
+            data += [split(task.problem)[0], *task.problem.tables]
     if group.first.varies_by_seed:  # more seeds lengthen the tables, but not the step
         cells = [[replace(c, instances=c.instances[:1]) for c in row] for row in group.grid.cells]
         group = Group(Grid(cells), group.recording)

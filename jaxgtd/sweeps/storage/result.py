@@ -17,6 +17,7 @@ from jaxgtd.sweeps.planning.layout import Index
 from jaxgtd.sweeps.planning.plan import Plan
 from jaxgtd.sweeps.storage.fingerprint import CODE, fingerprint
 from jaxgtd.sweeps.storage.pieces import Piece
+from jaxgtd.values import name_of
 from jaxgtd.version import versions
 
 FORMAT_VERSION = 1
@@ -24,7 +25,7 @@ FORMAT_VERSION = 1
 Targets = Mapping[str, np.ndarray]  # or a file's datasets, which are indexed alike
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """Return a sweep as JSON can hold it: objects become their names, and large arrays a hash."""
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
@@ -36,7 +37,7 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    name = getattr(value, "__name__", type(value).__name__)
+    name = name_of(value)
     return f"{name} {fingerprint(value)}".removesuffix(f" {CODE}")
 
 

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxgtd.engines.fused import stages
 from jaxgtd.engines.fused.cpu.engine import CpuEngine
-from jaxgtd.engines.fused.cpu.loops import Layout, module
+from jaxgtd.engines.fused.cpu.loops import Tiling, module
 from jaxgtd.engines.fused.graph import STREAM
 from jaxgtd.engines.fused.llvm import Target, host
 from jaxgtd.engines.program import Carry, Inputs
@@ -163,7 +163,7 @@ def test_code_for_other_processors_compiles_to_vector_instructions(target, instr
         machine = target.machine()
     except RuntimeError:
         pytest.skip("this build of llvmlite lacks the target")
-    layout = Layout(2, 32, target.lanes, STREAM)
+    layout = Tiling(2, 32, target.lanes, STREAM)
     parsed = llvm.parse_assembly(
         module(_lowered(*walk_block(1, 1)), layout, target.architecture).text
     )

@@ -1,7 +1,6 @@
 """Keeps a block's buffers on the device, and launches the kernels on them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -75,7 +74,7 @@ class GpuEngine:
         own = layout.unpacked(self.stages.memories["own"], buffers.own, self._shape)
         return jax.tree.unflatten(self._structure, [leaf[0] for leaf in shared] + own)
 
-    def _common(self, space: str, leaves: Sequence[Any]) -> Array:
+    def _common(self, space: str, leaves: Sequence[np.ndarray | None]) -> Array:
         """Return the buffer of arrays that all runs read. An empty one would have no address."""
         words = joined(self.stages.memories[space], leaves).ravel()
         return jax.device_put(words if words.size else np.zeros(1, WORD), self.device)

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.cells import at, describe, indices, labels_of
-from jaxgtd.analysis.slopes import window_columns
+from jaxgtd.analysis.slopes import columns_from
 from jaxgtd.papers.studies.criteria import Judgement, all_of, log_slope, within
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, Study
 
@@ -43,7 +43,7 @@ def window(errors: xr.DataArray, decades: int = 2) -> tuple[float, float]:
 
 
 def _columns(errors: xr.DataArray) -> np.ndarray:
-    return window_columns(errors["step"].values, window(errors))
+    return columns_from(errors["step"].values, window(errors)[0], least=2)
 
 
 def tolerance(reference: xr.DataArray) -> float:

@@ -1,14 +1,12 @@
 """SARSA's mean update, for the claims that need more of it than `jaxgtd.solve` gives."""
 
-from typing import Any
-
 import jaxgtd
 from jaxgtd.problems import FiniteProblem
 from jaxgtd.theory.solutions import policies
 from jaxgtd.theory.solutions.control import ControlTheory
 
 
-def finite_problem(section: dict[str, Any]) -> FiniteProblem:
+def finite_problem(section: dict[str, object]) -> FiniteProblem:
     problem = jaxgtd.load_problem(section)
     assert isinstance(problem, FiniteProblem)
     return problem

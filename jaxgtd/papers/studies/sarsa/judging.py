@@ -1,13 +1,12 @@
 """Criteria that the SARSA study adds to the shared ones."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from jaxgtd import analysis
-from jaxgtd.analysis.cells import describe, indices, labels_of
+from jaxgtd.analysis.cells import Against, describe, indices, labels_of
 from jaxgtd.papers.studies.criteria import Judgement, all_of, lies_under, within
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, Study
 
@@ -64,7 +63,7 @@ def matches(errors: xr.DataArray, prediction: xr.DataArray, share: float = 10**-
     )
 
 
-def follows_power(values: xr.DataArray, against: Any, least: float, most: float) -> Judgement:
+def follows_power(values: xr.DataArray, against: Against, least: float, most: float) -> Judgement:
     """Judge the power of a setting that the mean goes as. `against` is as in `fit_rate`."""
     rate = analysis.fit_rate(values, against=against)
     numbers = np.array([rate[name].item() for name in ("exponent", "low", "high")])
