@@ -65,11 +65,8 @@ class Outputs:
         for line in self._list.read_bytes().splitlines() if self._list.is_file() else ():
             with suppress(ValueError, KeyError, TypeError):  # a damaged line vouches for nothing
                 entry = json.loads(line)
-                if (
-                    (self.folder / entry["name"])
-                    .resolve()
-                    .parent.is_relative_to(self.folder.resolve())
-                ):
+                place = (self.folder / entry["name"]).resolve().parent
+                if place.is_relative_to(self.folder.resolve()):
                     found.setdefault(entry["name"], set()).add(entry["checksum"])
         return found
 
@@ -77,11 +74,10 @@ class Outputs:
         return {*self._listed(), *self._inherited}
 
     def _record(self, name: str, *checksums: str) -> None:
-        entries = (
-            {"format_version": FORMAT_VERSION, "name": name, "checksum": each} for each in checksums
-        )
         with self._list.open("a", encoding="utf-8") as file:
-            file.writelines(f"\n{json.dumps(entry)}" for entry in entries)
+            for each in checksums:
+                entry = {"format_version": FORMAT_VERSION, "name": name, "checksum": each}
+                file.write(f"\n{json.dumps(entry)}")
 
     def adopt(self) -> None:
         """Put the inherited files on the list."""
@@ -106,10 +102,9 @@ class Outputs:
             return
         names = (path.with_stem(f"{path.stem}.changed{n or ''}") for n in itertools.count())
         kept = path.rename(next(other for other in names if not os.path.lexists(other)))
-        message = (
-            f"{path} was changed or damaged after jaxgtd wrote it, so it is kept as {kept.name}."
-        )
-        warnings.warn(printable(message), SweepWarning, stacklevel=1)
+        fault = f"{path} was changed or damaged after jaxgtd wrote it"
+        message = printable(f"{fault}, so it is kept as {kept.name}.")
+        warnings.warn(message, SweepWarning, stacklevel=1)
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:

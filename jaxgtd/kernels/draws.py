@@ -38,9 +38,8 @@ def random_words(key: Array, counter: Array, count: int) -> Array:
 
 def word_threshold(probability: ArrayLike) -> NDArray[np.uint32]:
     """Return the word below which a share `probability` of all words lie, to within 2⁻³²."""
-    return np.minimum(np.rint(np.multiply(probability, float(_WORDS))), _WORDS - 1).astype(
-        np.uint32
-    )
+    words = np.rint(np.multiply(probability, float(_WORDS)))
+    return np.minimum(words, _WORDS - 1).astype(np.uint32)
 
 
 def uniform_index(word: Array, count: Array | int) -> Array:
@@ -65,11 +64,8 @@ def alias_table(probabilities: ArrayLike) -> NDArray[np.uint32]:
     An entry of probability 0 is in no slot.
     """
     distribution = np.asarray(probabilities, np.float64)
-    if (
-        distribution.ndim != 1
-        or not np.all(np.isfinite(distribution) & (distribution >= 0))
-        or not distribution.any()
-    ):
+    are_weights = np.all(np.isfinite(distribution) & (distribution >= 0))
+    if distribution.ndim != 1 or not are_weights or not distribution.any():
         raise ValueError("probabilities must be a vector of finite numbers ≥ 0, not all 0.")
     outcomes = np.flatnonzero(distribution)
     return alias_rows(distribution[outcomes], outcomes, np.array([0, outcomes.size]))

@@ -32,20 +32,16 @@ def gtd_increments(
     weights: Array, auxiliary: Array, transition: Transition, alpha: Scalar, beta: Scalar
 ) -> Pair:
     error = transition.ratio * td_error(weights, transition)
-    return (
-        _ascent(weights, auxiliary, transition, alpha),
-        (beta * error) * transition.features - beta * auxiliary,
-    )
+    ascent = _ascent(weights, auxiliary, transition, alpha)
+    return ascent, (beta * error) * transition.features - beta * auxiliary
 
 
 def gtd2_increments(
     weights: Array, auxiliary: Array, transition: Transition, alpha: Scalar, beta: Scalar
 ) -> Pair:
     error = transition.ratio * td_error(weights, transition)
-    return (
-        _ascent(weights, auxiliary, transition, alpha),
-        (beta * (error - dot(transition.features, auxiliary))) * transition.features,
-    )
+    ascent = _ascent(weights, auxiliary, transition, alpha)
+    return ascent, (beta * (error - dot(transition.features, auxiliary))) * transition.features
 
 
 def tdc_increments(

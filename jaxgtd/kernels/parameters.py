@@ -80,32 +80,37 @@ def split(value: object) -> tuple[list[PyTree], Hashable]:
         parts = list(map(split, items))
         return [n for found, _ in parts for n in found], _Tree(form, tuple(s for _, s in parts))
     numbers: list[PyTree] = []
+    # A rebuilt instance may hold JAX's placeholders where its numbers were.
+    number_fields = _attributes(value).get("_number_fields", ())
     fields = []
     for name, item in members(value).items():
-        # A rebuilt instance may hold JAX's placeholders where its numbers were.
-        found, structure = ([item], None) if name in _slots(value) else split(item)
+        found, structure = ([item], None) if name in number_fields else split(item)
         numbers += found
         fields.append((name, structure))
     return numbers, _Node(type(value), tuple(fields))
 
 
-def members(value: Any) -> dict[str, Any]:
+def _fields(value: Any) -> list[tuple[dataclasses.Field, object]]:
+    return [(field, getattr(value, field.name)) for field in dataclasses.fields(value)]
+
+
+def _attributes(value: object) -> dict[str, PyTree]:
+    """Return an instance's own dictionary, or a spare one if it has slots instead."""
+    return getattr(value, "__dict__", {})
+
+
+def members(value: object) -> dict[str, Any]:
     """Return the fields, and whatever `__post_init__` derived from them."""
     found = {}
-    for field in dataclasses.fields(value):
-        item = getattr(value, field.name)
-        found[field.name] = (
-            float(item) if type(item) is int and "float" in str(field.type) else item
-        )
-    for name, item in getattr(value, "__dict__", {}).items():
+    for field, item in _fields(value):
+        if type(item) is int and "float" in str(field.type):
+            item = float(item)
+        found[field.name] = item
+    for name, item in _attributes(value).items():
         cached = isinstance(getattr(type(value), name, None), functools.cached_property)
         if not cached and name != "_number_fields":
             found.setdefault(name, item)
     return found
-
-
-def _slots(value: object) -> Sequence[str]:
-    return getattr(value, "_number_fields", ())
 
 
 def merge(structure: Hashable, numbers: Sequence[PyTree]) -> PyTree:
@@ -126,8 +131,7 @@ def _merge(structure: Hashable, numbers: Iterator[PyTree]) -> PyTree:
     value: PyTree = object.__new__(structure.kind)
     for name, part in structure.fields:
         object.__setattr__(value, name, _merge(part, numbers))
-    if hasattr(value, "__dict__"):
-        value.__dict__["_number_fields"] = [n for n, part in structure.fields if part is None]
+    _attributes(value)["_number_fields"] = [n for n, part in structure.fields if part is None]
     return value
 
 
@@ -161,10 +165,9 @@ def unhashable_field(value: object) -> str | None:
     return next((k for k, item in members(value).items() if not _hashes(split(item)[1])), None)
 
 
-def changed_fields(value: Any) -> Iterator[tuple[str, object]]:
+def changed_fields(value: object) -> Iterator[tuple[str, object]]:
     """Yield a dataclass's fields, but for those at their defaults."""
-    for field in dataclasses.fields(value):
-        item = getattr(value, field.name)
+    for field, item in _fields(value):
         plain = isinstance(item, str | Real | None) and isinstance(field.default, str | Real | None)
         if not (plain and item == field.default):
             yield field.name, item

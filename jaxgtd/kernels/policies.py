@@ -107,10 +107,8 @@ def mellowmax_policy(action_values: Array, omega: Scalar) -> Array:
 
     # The root is near 1/2 for close values, and near 1/range for distant ones.
     floor = -jnp.log1p(-jnp.min(scaled)) - 3
-    bracket = (floor, jnp.zeros_like(floor))
-    low, high = lax.stop_gradient(
-        jnp.exp(jnp.stack(lax.fori_loop(0, _BISECTIONS, bisect, bracket)))
-    )
+    bracket = lax.fori_loop(0, _BISECTIONS, bisect, (floor, jnp.zeros_like(floor)))
+    low, high = lax.stop_gradient(jnp.exp(jnp.stack(bracket)))
     share = (low + high) / 2
     for _ in range(_NEWTON_STEPS):
         excess, slope = excess_and_slope(share)

@@ -155,9 +155,6 @@ class SparseWeights:
     def dtype(self) -> np.dtype:
         return self.values.dtype
 
-    def zeros_like(self) -> "SparseWeights":
-        return SparseWeights(jnp.zeros_like(self.values))
-
     def scalable(self) -> "SparseWeights":
         """Return the same weights, with the scale and running norm that shrinking them needs."""
         one, norm = jnp.ones((), self.dtype), jnp.sum(self.values * self.values)
@@ -187,10 +184,8 @@ class SparseWeights:
 
     def __add__(self, other: SparseFeatures | _Increment) -> "SparseWeights":
         if isinstance(other, _Increment) and other.multiple.values is self.values:
-            return (
-                replace(self, scale=self._scaling()[0] + other.multiple._scaling()[0])
-                + other.features
-            )
+            scale = self._scaling()[0] + other.multiple._scaling()[0]
+            return replace(self, scale=scale) + other.features
         if not isinstance(other, SparseFeatures):
             raise TypeError("only sparse features can be added to sparse weights.")
         weights = self
@@ -226,7 +221,9 @@ Features = Array | SparseFeatures
 
 
 def zeros_like(weights: Weights) -> Weights:
-    return weights.zeros_like() if isinstance(weights, SparseWeights) else jnp.zeros_like(weights)
+    if isinstance(weights, SparseWeights):
+        return SparseWeights(jnp.zeros_like(weights.values))
+    return jnp.zeros_like(weights)
 
 
 def is_sparse_weights(node: object) -> bool:
@@ -253,15 +250,17 @@ def with_empty_sums(weights: SparseWeights) -> SparseWeights:
 
 def added_to_sums(weight: Scalar, weights: SparseWeights) -> SparseWeights:
     """Count the weights as they stand in their average, by moving the clock alone."""
-    sums: Any = weights.sums
+    sums = weights.sums
+    assert sums is not None
     amount = jnp.asarray(weight if weights.scale is None else weight * weights.scale, weights.dtype)
-    clock = _compensated(sums.clock[0], sums.clock[1], amount)
+    clock = _compensated(*sums.clock, amount)
     return replace(weights, sums=sums._replace(clock=clock, age=sums.age + 1))
 
 
 def weighted_sum(weights: SparseWeights) -> Array:
     """Return Σ weight·θ, with every entry brought up to date."""
-    sums: Any = weights.sums
+    sums = weights.sums
+    assert sums is not None
     return (sums.clock[0] + sums.clock[1] - sums.stamps) * weights.values + sums.total + sums.lost
 
 

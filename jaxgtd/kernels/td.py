@@ -68,9 +68,8 @@ def expected_features(action_features: Vector, probabilities: Array) -> Vector:
     chex.assert_equal_shape_prefix([action_features, probabilities], 1)
     if isinstance(action_features, SparseFeatures):
         values = probabilities[:, None] * action_features.values
-        return replace(
-            action_features, indices=action_features.indices.ravel(), values=values.ravel()
-        )
+        indices = action_features.indices.ravel()
+        return replace(action_features, indices=indices, values=values.ravel())
     return jnp.sum(probabilities[:, None] * action_features, axis=0)
 
 

@@ -7,13 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxgtd.kernels.averaging import (
-    Average,
-    average_add,
-    average_fold,
-    average_init,
-    average_value,
-)
+from jaxgtd.kernels.averaging import Average, average_add, average_fold, average_init, average_value
 from jaxgtd.kernels.projection import project_l2
 from jaxgtd.kernels.transition import Scalar
 from jaxgtd.typing import PyTree
@@ -37,10 +31,8 @@ def projection_transform(radius: Scalar) -> optax.GradientTransformation:
     def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         moved = optax.apply_updates(_needed(params, "projection_transform"), updates)
         # Adding the correction leaves an update inside the ball exactly as it was.
-        corrected = jax.tree.map(
-            lambda step, kept, free: step + (kept - free), updates, project_l2(moved, radius), moved
-        )
-        return corrected, state
+        correction = jax.tree.map(jnp.subtract, project_l2(moved, radius), moved)
+        return jax.tree.map(jnp.add, updates, correction), state
 
     return optax.GradientTransformation(lambda _: optax.EmptyState(), update)
 
