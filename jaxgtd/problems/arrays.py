@@ -28,9 +28,9 @@ def check_size(name: str, *shape: int) -> None:
 
 
 def _is_number(entry: object) -> bool:
-    return isinstance(entry, float | np.floating | np.integer | np.bool_) or (
-        isinstance(entry, int) and abs(entry) < 2**63
-    )
+    if isinstance(entry, int):
+        return abs(entry) < 2**63
+    return isinstance(entry, float | np.floating | np.integer | np.bool_)
 
 
 def numeric(name: str, value: Any) -> Floats:
@@ -60,14 +60,15 @@ def finite(name: str, array: Floats) -> Floats:
     return array
 
 
+def _fits(length: int, wanted: int | None) -> bool:
+    return length > 0 if wanted is None else length == wanted
+
+
 def shaped(name: str, value: object, layouts: Mapping[str, tuple[int | None, ...]]) -> Floats:
     """Return an array in one of `layouts`, in which None is any length from 1 up."""
     array = numeric(name, value)
     for sizes in layouts.values():
-        if len(sizes) == array.ndim and all(
-            found == size or (size is None and found > 0)
-            for found, size in zip(array.shape, sizes, strict=True)
-        ):
+        if len(sizes) == array.ndim and all(map(_fits, array.shape, sizes)):
             return array
     wanted = " or ".join(
         f"{layout} = [{', '.join('any' if size is None else str(size) for size in sizes)}]"
@@ -90,11 +91,7 @@ def indices(name: str, array: Floats, stop: int) -> Ints:
 
 
 def normalised(
-    weights: Floats,
-    rows: Ints,
-    used: Mask,
-    describe: Callable[[int], str],
-    notes: list[str],
+    weights: Floats, rows: Ints, used: Mask, describe: Callable[[int], str], notes: list[str]
 ) -> Floats:
     """Return `weights` scaled to sum to 1 in each row. `rows` gives each weight's row.
 

@@ -50,19 +50,24 @@ def checked_sizes(states: int, actions: int, edges: int, has_actions: bool = Tru
     return Sizes(states, actions, has_actions)
 
 
+def _is_matrix(item: Any) -> bool:
+    """Say whether it is a dense or sparse array with two axes. Nested lists do not count."""
+    return not isinstance(item, list | tuple | int | float) and np.ndim(item) == 2
+
+
 def _matrices(value: Any) -> list[Any] | None:
     """Return the matrices in a list or an array of objects, if that is what it holds."""
     objects = isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1
     if not (objects or isinstance(value, list | tuple)):
         return None
-    return list(value) if any(getattr(item, "ndim", 0) == 2 for item in value) else None
+    return list(value) if any(map(_is_matrix, value)) else None
 
 
-def _is_by_action(value: Any) -> bool:
+def _is_by_action(value: object) -> bool:
     """Say whether `value` is pymdptoolbox's list of one square matrix for each action."""
     if (matrices := _matrices(value)) is None:
         return False
-    rows, columns = next(item.shape for item in matrices if getattr(item, "ndim", 0) == 2)
+    rows, columns = np.shape(next(filter(_is_matrix, matrices)))
     # A list of S dense [S, S] matrices is also an [S, A, S] array, and is read as one.
     plain = isinstance(value, list | tuple) and not any(map(sparse.issparse, matrices))
     return rows == columns and not (plain and len(matrices) == rows)
@@ -163,11 +168,8 @@ def edge_rewards(rewards: object, edges: Edges, sizes: Sizes, layout: str) -> Fl
         return arrays.numeric("rewards", rewards)[edges.state, edges.action]
     if shape == (actions, states) and layout == ACTION_FIRST:
         return arrays.numeric("rewards", rewards)[edges.action, edges.state]
-    if shape not in (
-        (states, actions, states),
-        (actions, states, states),
-        (states * actions, states),
-    ):
+    by_move = (states, actions, states), (actions, states, states), (states * actions, states)
+    if shape not in by_move:
         raise InputError(
             f"rewards has shape {list(shape)}, but must be [S] = [{states}], [S, A] = "
             f"[{states}, {actions}], or shaped like transitions."

@@ -22,6 +22,7 @@ from jaxgtd.values import count, settings
 
 FORMAT_VERSION = 1
 KEYS = tuple(inspect.signature(finite_problem).parameters)
+_MALFORMED = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, csv.Error)
 
 
 def check_bytes(size: int, limit: int) -> None:
@@ -41,14 +42,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
             raise InputError(f"cannot be read: {error.strerror or error}.") from None
         except UnicodeError:
             raise InputError("is not UTF-8 text. Save it as UTF-8.") from None
-        except (
-            ValueError,
-            EOFError,
-            RuntimeError,
-            zipfile.BadZipFile,
-            zlib.error,
-            csv.Error,
-        ) as error:
+        except _MALFORMED as error:
             raise InputError(f"is not valid {kind}: {error}.") from None
 
 

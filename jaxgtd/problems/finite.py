@@ -1,6 +1,5 @@
 """Finite Markov decision processes, validated once when they are built."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -105,12 +104,10 @@ class FiniteProblem:
         """A sentence for a problem whose goal is written as a self-loop, or else nothing."""
         if not self.absorbing.size:
             return ""
-        listed = str(self.absorbing[:8].tolist()).replace(
-            "]", ", ...]" if self.absorbing.size > 8 else "]"
-        )
-        return (
-            f" If episodes end in the states that only lead to themselves, set terminal = {listed}."
-        )
+        listed = ", ".join(map(str, self.absorbing[:8]))
+        more = ", ..." if self.absorbing.size > 8 else ""
+        advice = f"set terminal = [{listed}{more}]"
+        return f" If episodes end in the states that only lead to themselves, {advice}."
 
     @cached_property
     def features(self) -> Floats:
@@ -219,7 +216,7 @@ def _checked(keys: dict[str, Any], notes: list[str]) -> FiniteProblem:
     discount, target, initial_weights = keys["discount"], keys["target"], keys["initial_weights"]
     features, action_features = keys["features"], keys["action_features"]
     moves = checked_moves(keys, notes)
-    live, (states, actions) = moves.live, moves.allowed.shape
+    live, states = moves.live, moves.live.size
     if discount is None:
         raise InputError("discount is missing. Give it in the problem file or under [problem].")
     acting = _policy("behaviour", keys["behaviour"], moves, notes)
@@ -232,20 +229,21 @@ def _checked(keys: dict[str, Any], notes: list[str]) -> FiniteProblem:
     scale = number("feature_scale", keys["feature_scale"], above=0)
     if scale != 1 and features is None and (action_features is None or states <= limits.FEATURES):
         features = np.eye(count("the number of features", states, most=limits.FEATURES))
-    pair_shape = {"[S, A, d]": (states, actions, None)}
+    features = _features("features", features, "[S, d]", live, scale)
+    usable = moves.allowed & live[:, None]
+    action_features = _features("action_features", action_features, "[S, A, d]", usable, scale)
+    initial = _initial(keys["initial"], live, notes)
+    if initial_weights is not None:
+        initial_weights = arrays.vector("initial_weights", initial_weights)
     problem = FiniteProblem(
         edges=moves.edges,
         discount=discount,
-        given_features=_features("features", features, {"[S, d]": (states, None)}, ~live, scale),
-        given_action_features=_features(
-            "action_features", action_features, pair_shape, ~(moves.allowed & live[:, None]), scale
-        ),
+        given_features=features,
+        given_action_features=action_features,
         behaviour=acting,
         target=judged,
-        initial=_initial(keys["initial"], live, notes),
-        initial_weights=(
-            None if initial_weights is None else arrays.vector("initial_weights", initial_weights)
-        ),
+        initial=initial,
+        initial_weights=initial_weights,
         notes=tuple(notes),
         given_allowed=None if moves.allowed.all() else moves.allowed,
     )
@@ -289,26 +287,20 @@ def _policy(name: str, value: object, moves: Moves, notes: list[str]) -> Floats:
 def _initial(value: object, live: Mask, notes: list[str]) -> Floats:
     if value is None:
         return live / live.sum()
-    distribution = arrays.shaped("initial", value, {"[S]": (live.size,)})
+    given = arrays.shaped("initial", value, {"[S]": (live.size,)})
     rows, used = np.zeros(live.size, np.int64), np.ones(1, bool)
-    distribution = (
-        arrays.normalised(distribution, rows, used, lambda _: "initial probabilities", notes) * live
-    )
+    chances = arrays.normalised(given, rows, used, lambda _: "initial probabilities", notes)
+    distribution = chances * live
     if not distribution.any():
         raise InputError("initial starts every episode in a terminal state.")
     return distribution / distribution.sum()
 
 
-def _features(
-    name: str,
-    value: object,
-    shape: Mapping[str, tuple[int | None, ...]],
-    unused: Mask,
-    scale: float,
-) -> Floats | None:
+def _features(name: str, value: object, layout: str, used: Mask, scale: float) -> Floats | None:
+    """Return a row of features for each entry of `used`, with 0 in the rows that are not."""
     if value is None:
         return None
-    table = arrays.shaped(name, value, shape)
+    table = arrays.shaped(name, value, {layout: (*used.shape, None)})
     count(f"the number of {name}", table.shape[-1], most=limits.FEATURES)
-    table[unused] = 0
+    table[~used] = 0
     return arrays.finite(name, table) * scale

@@ -13,7 +13,7 @@ from jaxgtd.problems import arrays
 from jaxgtd.problems.edges import reached
 from jaxgtd.problems.moves import live_states
 from jaxgtd.typing import Floats, Mask
-from jaxgtd.values import choice, shown
+from jaxgtd.values import choice, read_members, shown
 
 _FORM = "a Gymnasium table has P[state][action] = [(probability, next state, reward, terminated)]"
 _BY_STATE = ("rewards", "features", "action_features", "behaviour", "target", "initial", "allowed")
@@ -24,22 +24,33 @@ _HARMLESS = (
 )
 
 
-def is_table(value: Any) -> bool:
+@dataclasses.dataclass(frozen=True)
+class _Members:
+    """What is read of a bare environment, by the names that it has in Gymnasium."""
+
+    P: object = None
+    initial_state_distrib: object = None
+    isd: object = None  # the same, in Gym
+
+
+def _bare(environment: object) -> object:
+    return getattr(environment, "unwrapped", environment)
+
+
+def is_table(value: object) -> bool:
     """Say whether `value` is such a table, as dicts or lists, or an environment that has one."""
     if isinstance(value, Mapping):
         return bool(value) and all(isinstance(k, Integral) or str(k).isdecimal() for k in value)
-    if isinstance(value, str | type) or (
-        dataclasses.is_dataclass(value) and hasattr(type(value), "features")
-    ):
+    is_own_problem = dataclasses.is_dataclass(value) and hasattr(type(value), "features")
+    if isinstance(value, str | type) or is_own_problem:
         return False
-    if hasattr(getattr(value, "unwrapped", value), "P"):
+    if "P" in read_members(_Members, _bare(value)):
         return True
     for _ in range(3):  # an array of transitions is three deep, and a table four
         if not isinstance(value, list | tuple):
             return isinstance(value, Mapping) and is_table(value)
-        value = next(
-            (item for item in value if not isinstance(item, list | tuple | Mapping) or item), None
-        )
+        filled = (item for item in value if not isinstance(item, list | tuple | Mapping) or item)
+        value = next(filled, None)
     return isinstance(value, list | tuple)
 
 
@@ -88,9 +99,9 @@ def _moves(table: Any) -> np.ndarray:
     return moves[moves[:, 3] != 0]
 
 
-def _unwrapped(source: Any) -> Any:
+def _unwrapped(source: object) -> object:
     """Return the bare environment. A wrapper may change what the table says, so few are passed."""
-    bare = getattr(source, "unwrapped", source)
+    bare = _bare(source)
     while source is not bare and hasattr(source, "env"):
         kind = type(source)
         if kind.__name__ not in _HARMLESS or not kind.__module__.startswith("gym"):
@@ -108,11 +119,10 @@ def from_table(source: Any, keys: Mapping[str, Any], notes: list[str]) -> dict[s
         raise InputError("rewards are given twice: a Gymnasium table holds its own.")
     if keys["edges"] is not None:
         raise InputError("transitions and edges are both given. Keep one.")
-    environment = _unwrapped(source)
-    moves, keys = _moves(getattr(environment, "P", source)), {**keys, "transitions": None}
-    for name in ("initial_state_distrib", "isd"):  # its names in Gymnasium and in Gym
-        if keys["initial"] is None:
-            keys["initial"] = getattr(environment, name, None)
+    members = read_members(_Members, _unwrapped(source))
+    moves, keys = _moves(members.get("P", source)), {**keys, "transitions": None}
+    if keys["initial"] is None:
+        keys["initial"] = members.get("initial_state_distrib", members.get("isd"))
     state, following, ends = moves[:, 0], moves[:, 2], moves[:, 5] > 0
     found = with_endings(keys, moves[:, :5], ends, np.setdiff1d(state, following[ends]))
     dropped = np.intersect1d(found["terminal"], state[state != following])
@@ -150,7 +160,6 @@ def with_endings(
                 if table.shape[:1] == (states,):
                     keys[name] = np.concatenate([table, np.zeros_like(table[:1])])
     if keys["terminal"] is not None:
-        terminals = np.union1d(
-            terminals, np.flatnonzero(~live_states(keys["terminal"], states + 1))
-        )
+        live = live_states(keys["terminal"], states + 1)
+        terminals = np.union1d(terminals, np.flatnonzero(~live))
     return keys | {"edges": rows, "terminal": terminals}

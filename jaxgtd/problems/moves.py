@@ -67,11 +67,11 @@ def _paying_edges(keys: dict[str, Any], notes: list[str]) -> tuple[Edges, Sizes,
         raise InputError("rewards are given twice: in `edges` too.")
     if not paid and rewards is None:
         raise InputError("rewards is missing.")
+    barred = np.zeros(sizes[:2], bool)
     if not paid:
         edges = edges._replace(reward=edge_rewards(rewards, edges, sizes, layout or STATE_FIRST))
-    barred = np.zeros(sizes[:2], bool)
-    if not paid and shape_of("rewards", rewards) == sizes[:2] and sizes.has_actions:
-        barred = np.isneginf(arrays.numeric("rewards", rewards))  # even where there is no edge
+        if shape_of("rewards", rewards) == sizes[:2] and sizes.has_actions:
+            barred = np.isneginf(arrays.numeric("rewards", rewards))  # even where there is no edge
     worst = np.isneginf(edges.reward) & (edges.probability != 0)
     barred[edges.state[worst], edges.action[worst]] = True
     return edges, sizes, barred

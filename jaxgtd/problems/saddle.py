@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
+from scipy import sparse
 
 from jaxgtd import limits
 from jaxgtd.errors import InputError
@@ -46,11 +47,8 @@ class Box(Parameters):
     def __post_init__(self) -> None:
         low = arrays.finite("low", arrays.numeric("low", self.low))
         high = arrays.finite("high", arrays.numeric("high", self.high))
-        if (
-            max(low.ndim, high.ndim) > 1
-            or len({low.size, high.size} - {1}) > 1
-            or (low > high).any()
-        ):
+        mismatched = max(low.ndim, high.ndim) > 1 or len({low.size, high.size} - {1}) > 1
+        if mismatched or (low > high).any():
             raise InputError("a box needs numbers or vectors of one length, with low ≤ high.")
         set_fields(self, low=low, high=high)
 
@@ -104,7 +102,7 @@ def saddle_problem(
     `samples` is an array, or a tuple or dict of arrays, with a row for each state of the chain
     whose [N, N] matrix is `transitions`. The weights are x and y, end to end.
     """
-    states = transitions.shape[0] if hasattr(transitions, "shape") else len(transitions)
+    states = transitions.shape[0] if sparse.issparse(transitions) else len(transitions)
     chain = finite_problem(transitions, np.zeros(states), 0.0, initial=initial)
     if chain.actions != 1:
         raise InputError("transitions of a saddle problem must be [N, N].")
