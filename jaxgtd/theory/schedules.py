@@ -80,10 +80,9 @@ class PowerLaw(NamedTuple):
         head = summed(self.at, np.minimum(horizons, _CHUNK))
         # Past the first terms, the midpoint rule's integral is the sum to 10 digits.
         rest = np.maximum(horizons - _CHUNK, 0)
-        total, squares = (self._integral(_CHUNK - 0.5, rest, order) for order in (1, 2))
-        return head._replace(
-            horizons=horizons, total=head.total + total, squares=head.squares + squares
-        )
+        total = head.total + self._integral(_CHUNK - 0.5, rest, order=1)
+        squares = head.squares + self._integral(_CHUNK - 0.5, rest, order=2)
+        return head._replace(horizons=horizons, total=total, squares=squares)
 
 
 class Steps(NamedTuple):

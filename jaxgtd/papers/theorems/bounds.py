@@ -62,9 +62,8 @@ def _evaluate(
             notes.append(plan.note(cell, f"the bound {name} is left as NaN: {why}"))
         for cell, bound in cells.items():
             if _is_vacuous(bound):
-                notes.append(
-                    plan.note(cell, f"the bound {name} is vacuous: no error can be as large.")
-                )
+                message = f"the bound {name} is vacuous: no error can be as large."
+                notes.append(plan.note(cell, message))
     if refusals and not found:
         listed = " ".join(f"{', '.join(refused)}: {why}" for why, refused in refusals.items())
         raise InputError(f"no bound applies. {listed}")
@@ -122,11 +121,11 @@ def with_constants(plan: Plan) -> tuple[xr.Dataset, list[Note]]:
     found, notes = _evaluate(plan, wanted, delta, required=names is not None)
     variables = _variables(plan, found, delta)
     for name, cells in found.items():
-        numbers = {
-            cell: {**each.constants, "largest_error": each.largest} for cell, each in cells.items()
-        }
-        for key in dict.fromkeys(key for each in numbers.values() for key in each):
-            values = {cell: each[key] for cell, each in numbers.items() if key in each}
+        by_key: dict[str, dict[Cell, Floats | float]] = {}
+        for cell, each in cells.items():
+            for key, value in {**each.constants, "largest_error": each.largest}.items():
+                by_key.setdefault(key, {})[cell] = value
+        for key, values in by_key.items():
             is_fixed = not any(map(np.ndim, values.values()))
             table = without_constant_dims(_table(plan, values), ["step"] if is_fixed else [])
             variables[f"{name}_{key}"] = xr.Variable(*table)

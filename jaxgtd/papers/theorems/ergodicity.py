@@ -62,14 +62,14 @@ def uniform_ergodicity(problem: FiniteProblem, floor: Floats) -> Ergodicity:
     If any two distributions k steps on overlap by 1 − δ, the distance is at most δ^⌊t/k⌋
     (Dobrushin, 1956). Of k = 1, 2, 4, ..., the one of least `sensitivity` is taken.
     """
-    states = Chain(problem, problem.uniform_policy).reachable
+    uniform = Chain(problem, problem.uniform_policy)
+    states = uniform.reachable
     if states.size > MOST_STATES or states.size**2 * problem.actions > 2e7:
         raise Unavailable(f"m and ρ are computed for at most {MOST_STATES:,} states.")
     certain = (np.broadcast_to(row, floor.shape) for row in np.eye(problem.actions))
     moves = np.stack([Chain(problem, policy).matrix(states) for policy in certain], axis=1)
     # An action that is not allowed has no moves, so the uniform policy's stand in for them.
-    usual = Chain(problem, problem.uniform_policy).matrix(states)
-    moves = np.where(problem.allowed[states, :, None], moves, usual[:, None])
+    moves = np.where(problem.allowed[states, :, None], moves, uniform.matrix(states)[:, None])
     best: Ergodicity | None = None
     for lag, overlap in _overlaps(moves, floor[states]):
         if overlap > _LEAST_OVERLAP:

@@ -39,9 +39,8 @@ def _sums(cell: Cell, steps: Floats) -> StepSums:
             return size.power_law.sums(steps)
         return summed(own, steps)
 
-    return experiment.shared.once(
-        (StepSums, cell if size.schedule else size, steps.tobytes()), compute
-    )
+    key = StepSums, cell if size.schedule else size, steps.tobytes()
+    return experiment.shared.once(key, compute)
 
 
 def _check_method(cell: Cell, sums: StepSums) -> None:
@@ -107,9 +106,8 @@ def _gap(cell: Cell, steps: Floats, delta: float, *, mean: bool) -> Evaluated:
     if np.isnan(best.values).all():
         raise Unavailable("it needs τ ≤ T/2, so at least 2 steps.")
     numbers = {"D": constants.D, "L1": constants.L1, "L2": constants.L2, **printed}
-    return Evaluated(
-        best.values, constants.largest_gap, numbers | {"tau": best.tau, "eta": best.eta}
-    )
+    chosen = {"tau": best.tau, "eta": best.eta}
+    return Evaluated(best.values, constants.largest_gap, numbers | chosen)
 
 
 def _error(cell: Cell, steps: Floats, delta: float, *, mean: bool) -> Evaluated:
@@ -131,9 +129,8 @@ def _error(cell: Cell, steps: Floats, delta: float, *, mean: bool) -> Evaluated:
     of = wang_formulas.spectra(solution, game.M, wang_constants.largest_entry(chain))
     on_policy = np.allclose(chain.problem.target[chain.reachable], chain.policy[chain.reachable])
     values = wang_formulas.error_order(of, sums, tau, on_policy, None if mean else delta)
-    return Evaluated(
-        values, math.sqrt(of.lambda_C) * (game.radius + norm), {**of._asdict(), "tau": tau}
-    )
+    largest = math.sqrt(of.lambda_C) * (game.radius + norm)
+    return Evaluated(values, largest, {**of._asdict(), "tau": tau})
 
 
 def _order(cell: Cell, steps: Floats, delta: float, *, first: bool) -> Evaluated:

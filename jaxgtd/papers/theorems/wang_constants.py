@@ -54,13 +54,12 @@ def gtd_constants(chain: Chain, solution: Solution, radius: float, gtd2: bool) -
     a, b = ratios * lengths * differences, ratios * lengths * np.abs(edges.reward)
     m = lengths**2 if gtd2 else 1.0
     largest_drift = np.linalg.norm(solution.b) + radius * _norm(solution.A)
+    largest_bend = _norm(solution.C) if gtd2 else 1
     return Constants(
         D=2 * math.sqrt(2) * radius,
         L1=_combined(radius * a, b + radius * (a + m)),
         L2=_combined(a, np.hypot(a, m)),
-        largest_gap=float(
-            2 * radius * largest_drift + radius**2 * (_norm(solution.C) if gtd2 else 1) / 2
-        ),
+        largest_gap=float(2 * radius * largest_drift + radius**2 * largest_bend / 2),
     )
 
 
@@ -118,9 +117,8 @@ def saddle_constants(solution: SaddleSolution) -> Constants:
         slopes = parts[0] + hessians @ centre
         for side, own in enumerate((x, y)):
             reach = x_radius * _norm(hessians[:, own, x]) + y_radius * _norm(hessians[:, own, y])
-            steepest[side] = np.max(
-                np.sqrt(squared_norms(slopes[:, own])) + reach, initial=steepest[side]
-            )
+            lengths = np.sqrt(squared_norms(slopes[:, own])) + reach
+            steepest[side] = np.max(lengths, initial=steepest[side])
             bendiest[side] = np.max(_norm(hessians[:, own]), initial=bendiest[side])
     # A gap is a difference of two values of the mean objective.
     hessian, slope = solution.hessian, solution.slope + solution.hessian @ centre

@@ -12,21 +12,18 @@ from jaxgtd.theory.solutions.control import ControlTheory
 from jaxgtd.theory.solutions.solution import RANK_TOLERANCE
 from jaxgtd.typing import Floats
 
-_ROUNDING = 1 + 1e-9
+ROUNDING = 1 + 1e-9
 _EDGE_TOLERANCE = 1e-6
 
 
 def feature_spread(theory: ControlTheory) -> float:
     """Return Δ, the largest distance between two actions' features in one state."""
     features, allowed = theory.features[theory.states], theory.problem.allowed[theory.states]
-    return max(
-        float(
-            np.linalg.norm(features - features[:, [action]], axis=2).max(
-                where=allowed & allowed[:, [action]], initial=0
-            )
-        )
-        for action in range(features.shape[1])
-    )
+    spread = 0.0
+    for action in range(features.shape[1]):
+        distances = np.linalg.norm(features - features[:, [action]], axis=2)
+        spread = distances.max(where=allowed & allowed[:, [action]], initial=spread)
+    return float(spread)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +91,7 @@ class Assumptions:
         return self.w_l - self.C * self.lam
 
     def _unit_features(self) -> None:
-        if self.feature_norm > _ROUNDING:
+        if self.feature_norm > ROUNDING:
             raise Unavailable(f"features have norm up to {self.feature_norm:.4g}, over 1.")
 
     def _definite(self) -> None:
@@ -110,7 +107,7 @@ class Assumptions:
             raise Unavailable("episodes end, but the paper's process goes on for ever.")
 
     def _inside(self) -> None:
-        if (norm := float(np.linalg.norm(self.weights))) > self.R * _ROUNDING:
+        if (norm := float(np.linalg.norm(self.weights))) > self.R * ROUNDING:
             raise Unavailable(f"θ* has norm {norm:.4g}, outside the ball of radius {self.R:g}.")
 
     def _smooth(self) -> None:
@@ -128,9 +125,12 @@ class Assumptions:
             self._continuing,
             self._definite,
             self._inside,
+            lambda: self.C,
+            lambda: self.ergodicity,
+            self._smooth,
         )
         found: dict[str, None] = {}
-        for check in (*checks, lambda: self.C, lambda: self.ergodicity, self._smooth):
+        for check in checks:
             try:
                 check()
             except Unavailable as reason:

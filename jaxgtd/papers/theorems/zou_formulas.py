@@ -8,10 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxgtd.errors import Unavailable
-from jaxgtd.papers.theorems.zou_assumptions import Assumptions
+from jaxgtd.papers.theorems.zou_assumptions import ROUNDING, Assumptions
 from jaxgtd.typing import Floats
-
-_ROUNDING = 1 + 1e-9
 
 
 class BoundValues(NamedTuple):
@@ -28,7 +26,7 @@ def _times(given: Assumptions, step_sizes: Floats | float, period: int = 1) -> F
 
 def _decay_rate(given: Assumptions, scale: float) -> float:
     """Return the w for which scale/(t + 1) is 1/(2w(t + 1))."""
-    if scale * _ROUNDING < given.least_scale:
+    if scale * ROUNDING < given.least_scale:
         raise Unavailable(
             f"the step size's scale is {scale:.6g}, but must be at least 1/(2 w_s) = "
             f"{given.least_scale:.6g}."

@@ -41,9 +41,8 @@ class Chain:
     @cached_property
     def reachable(self) -> Ints:
         """The states that a run can visit, in order."""
-        found = csgraph.breadth_first_order(
-            self._graph, self.problem.states, return_predecessors=False
-        )
+        hub = self.problem.states
+        found = csgraph.breadth_first_order(self._graph, hub, return_predecessors=False)
         return np.sort(found)[:-1]
 
     @cached_property
@@ -87,9 +86,13 @@ class Chain:
         """Return the dense transition matrix among `states`, restarts included."""
         if states.size > DENSE_STATES:
             raise Unavailable(f"it needs a dense matrix, so at most {DENSE_STATES:,} states.")
+        moves, ending = self._moves_among(states)
+        return moves.toarray() + np.outer(ending, self.problem.initial[states])
+
+    def _moves_among(self, states: Ints) -> tuple[sparse.csr_array, Floats]:
+        """Return the moves within an episode, and each state's chance of ending one."""
         rows = self._graph[states]
-        restarts = rows[:, [self.problem.states]].toarray() * self.problem.initial[states]
-        return rows[:, states].toarray() + restarts
+        return rows[:, states], rows[:, [self.problem.states]].toarray()[:, 0]
 
     @cached_property
     def period(self) -> int:
@@ -108,13 +111,12 @@ class Chain:
         distribution = self.stationary[states]
         if states.size <= DENSE_STATES:
             return np.linalg.eigvals(self.matrix(states) - distribution)
-        rows, initial = self._graph[states], self.problem.initial[states]
-        moves, ending = rows[:, states], rows[:, [self.problem.states]].toarray()[:, 0]
-        deflated = linalg.LinearOperator(
-            moves.shape,
-            lambda x: moves @ x + ending * (initial @ x) - distribution @ x,
-            dtype=float,
-        )
+        moves, ending = self._moves_among(states)
+
+        def product(x: Floats) -> Floats:
+            return moves @ x + ending * (self.problem.initial[states] @ x) - distribution @ x
+
+        deflated = linalg.LinearOperator(moves.shape, product, dtype=float)
         start = np.cos(np.arange(states.size) ** 2.0)
         try:
             return linalg.eigs(

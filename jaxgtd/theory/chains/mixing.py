@@ -108,9 +108,8 @@ class Mixing:
     @cached_property
     def _furthest(self) -> float:
         """The greatest distance of a known sample from the stationary distribution."""
-        distribution = (
-            self.chain.stationary if self.samples_are_states else self.chain.edge_distribution
-        )
+        chain = self.chain
+        distribution = chain.stationary if self.samples_are_states else chain.edge_distribution
         return float(2 * (1 - distribution[distribution > 0].min()))
 
     @cached_property

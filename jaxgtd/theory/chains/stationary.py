@@ -32,15 +32,11 @@ def gth(matrix: Floats) -> Floats:
     return distribution
 
 
-def _without_self_loops(moves: sparse.csr_array) -> sparse.csr_array:
-    return sparse.csr_array(sparse.triu(moves, 1) + sparse.tril(moves, -1))
-
-
 def _by_elimination(moves: sparse.csr_array, most_pairs: float) -> Floats | None:
     """Remove states as GTH does, many that are not neighbours at a time. None if that fills in."""
     rounds, random = [], np.random.RandomState(0)
     while (size := moves.shape[0]) > DENSE_STATES:
-        moves = _without_self_loops(moves)
+        moves = sparse.csr_array(sparse.triu(moves, 1) + sparse.tril(moves, -1))  # no self-loops
         sources, targets = moves.nonzero()
         pairs = np.bincount(sources, minlength=size) * np.bincount(targets, minlength=size)
         cost = pairs * (1 + random.random_sample(size))

@@ -27,6 +27,12 @@ class SampleStream:
     initial: Floats
     hold: float = 0.0
 
+    @classmethod
+    def independent(cls, distribution: Floats, hold: float) -> "SampleStream":
+        """Return the stream that draws every sample at one node."""
+        nowhere = np.zeros(distribution.size, np.int64)
+        return cls(nowhere, nowhere, distribution, distribution, np.ones(1), hold)
+
     @property
     def nodes(self) -> int:
         return self.initial.size
@@ -37,33 +43,29 @@ class SampleStream:
         target, initial = np.searchsorted(used, self.target[kept]), self.initial[used]
         # With transient nodes gone a run has no first node, and no episode restarts.
         initial = initial / initial.sum() if initial.any() else np.full(used.size, 1 / used.size)
-        return SampleStream(
-            source, target, self.chance[kept], self.distribution[kept], initial, self.hold
-        )
+        chance, distribution = self.chance[kept], self.distribution[kept]
+        return SampleStream(source, target, chance, distribution, initial, self.hold)
+
+    def recurring(self) -> tuple["SampleStream", Ints]:
+        """Return the stream of the samples that recur for ever, and which those are."""
+        kept = np.flatnonzero(self.distribution)
+        return self.only(kept), kept
 
     def merged(self, labels: np.ndarray) -> tuple["SampleStream", Ints]:
         """Join the samples that have the same row of `labels`. Also return one of each kind."""
         keys = np.column_stack([self.source, self.target, labels])
         _, first, kind = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-        chance, distribution = (
-            np.bincount(kind.ravel(), each) for each in (self.chance, self.distribution)
-        )
-        joined = replace(
-            self,
-            source=self.source[first],
-            target=self.target[first],
-            chance=chance,
-            distribution=distribution,
-        )
-        return joined, first
+        chance = np.bincount(kind.ravel(), self.chance)
+        distribution = np.bincount(kind.ravel(), self.distribution)
+        source, target = self.source[first], self.target[first]
+        return SampleStream(source, target, chance, distribution, self.initial, self.hold), first
 
     @cached_property
     def arrivals(self) -> sparse.csr_array:
         """[nodes + 1, samples]: sums a row for each sample by the sample's target."""
         size = self.source.size
-        return sparse.csr_array(
-            (np.ones(size), (self.target, np.arange(size))), shape=(self.nodes + 1, size)
-        )
+        entries = np.ones(size), (self.target, np.arange(size))
+        return sparse.csr_array(entries, shape=(self.nodes + 1, size))
 
     def lagged_noise_sums(self, noise: Floats) -> Floats:
         """Return Σ_{k ≥ 1} E[ε(t − k); sample t is i] for each i, given rows ε of mean 0.
@@ -124,15 +126,18 @@ def edge_stream(chain: Chain, independent: bool, hold: float) -> tuple[SampleStr
     edges = problem.edges
     if independent:
         kept = np.flatnonzero(distribution)
-        nowhere = np.zeros(kept.size, np.int64)
-        return SampleStream(
-            nowhere, nowhere, distribution[kept], distribution[kept], np.ones(1), hold
-        ), kept
+        return SampleStream.independent(distribution[kept], hold), kept
     kept = chain.drawable
     target = np.where(edges.terminal, problem.states, edges.next_state)
-    return SampleStream(
-        edges.state, target, chain.chances, distribution, problem.initial, hold
-    ).only(kept), kept
+    stream = SampleStream(edges.state, target, chain.chances, distribution, problem.initial, hold)
+    return stream.only(kept), kept
+
+
+def recurring_edges(chain: Chain, independent: bool, hold: float) -> tuple[SampleStream, Ints]:
+    """Return the stream of the edges that recur for ever, and which those are."""
+    stream, edge = edge_stream(chain, independent, hold)
+    stream, kept = stream.recurring()
+    return stream, edge[kept]
 
 
 def pair_stream(chain: Chain) -> tuple[SampleStream, Ints, Ints]:
@@ -145,24 +150,19 @@ def pair_stream(chain: Chain) -> tuple[SampleStream, Ints, Ints]:
     edge, action = np.divmod(np.arange(edges.state.size * actions), actions)
     following = edges.next_state[edge] * actions + action
     choice = policy.ravel()[following]
-    distribution = chain.edge_distribution[edge] * choice
-    stream = SampleStream(
-        (edges.state * actions + edges.action)[edge],
-        np.where(edges.terminal[edge], policy.size, following),
-        edges.probability[edge] * choice,
-        distribution,
-        (problem.initial[:, None] * policy).ravel(),
-    )
-    kept = np.flatnonzero(distribution)
-    return stream.only(kept), edge[kept], action[kept]
+    stream, kept = SampleStream(
+        source=(edges.state * actions + edges.action)[edge],
+        target=np.where(edges.terminal[edge], policy.size, following),
+        chance=edges.probability[edge] * choice,
+        distribution=chain.edge_distribution[edge] * choice,
+        initial=(problem.initial[:, None] * policy).ravel(),
+    ).recurring()
+    return stream, edge[kept], action[kept]
 
 
 def control_stream(chain: Chain, independent: bool, hold: float) -> tuple[SampleStream, Ints]:
     """Return `pair_stream` as a sampler draws it, and each sample's edge·A + next action."""
     stream, edge, action = pair_stream(chain)
     if independent:
-        nowhere = np.zeros(edge.size, np.int64)
-        stream = SampleStream(
-            nowhere, nowhere, stream.distribution, stream.distribution, np.ones(1)
-        )
+        stream = SampleStream.independent(stream.distribution, hold)
     return replace(stream, hold=hold), edge * chain.problem.actions + action

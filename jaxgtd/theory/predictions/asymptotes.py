@@ -63,9 +63,8 @@ def noiseless(steps: Steps, average: str) -> Asymptote:
     cause = "there is no noise at the fixed point, so"
     if average in ("none", "tail"):
         return Asymptote(reason=f"{cause} the error falls faster than any power of T.")
-    return Asymptote(
-        _start_exponent(steps, average), reason=f"{cause} the start sets the constant."
-    )
+    exponent = _start_exponent(steps, average)
+    return Asymptote(exponent, reason=f"{cause} the start sets the constant.")
 
 
 def safe_scale(side: str, edge: float) -> str:
@@ -77,9 +76,8 @@ def safe_scale(side: str, edge: float) -> str:
 def _harmonic(model: Model, gain: float, average: str) -> Asymptote:
     """The step is g/t."""
     if average == "weighted":
-        return Asymptote(
-            reason="an average weighted by steps of 1/t falls as 1/ln²T: no power of T."
-        )
+        reason = "an average weighted by steps of 1/t falls as 1/ln²T: no power of T."
+        return Asymptote(reason=reason)
     speed = 2 * gain * model.contraction
     if not model.noisy:
         reason = "there is no noise at the fixed point, so the start sets the constant."
@@ -122,11 +120,8 @@ def _averaged(model: Model, steps: Steps, average: str) -> Asymptote:
         drifts = bool(model.drift.any())
     except Unavailable:
         drifts = True
-    exponents = (
-        -1.0,
-        -2 * (model.update.faster_decay or steps.decay) if drifts else -math.inf,
-        _start_exponent(steps, average),
-    )
+    of_drift = -2 * (model.update.faster_decay or steps.decay) if drifts else -math.inf
+    exponents = (-1.0, of_drift, _start_exponent(steps, average))
     exponent = round(max(exponents), 10)
     by_noise, by_drift, by_start = (each > exponent - _CLOSE for each in exponents)
     if average == "weighted" or (by_start and power):

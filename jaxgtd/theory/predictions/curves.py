@@ -64,9 +64,8 @@ def _stepped(
                 weight = mass if average == "weighted" else t - starts[t]
                 errors.append(moments.totals[:, 0] / weight / weight)
             if ends.get(starts[t]) == t:
-                moments = Moments(
-                    moments.squares, moments.crosses[:, :, :, 1:], moments.totals[:, 1:]
-                )
+                squares, crosses, totals = moments
+                moments = Moments(squares, crosses[:, :, :, 1:], totals[:, 1:])
         sizes = laws.at(t)
         moments = moments.advanced(stepper, sizes, sizes if average == "weighted" else ones)
         if average == "weighted":
@@ -99,9 +98,8 @@ def _powered(stepper: ByNode, size: float, steps: Ints, average: str) -> Floats:
     length = _joint_length(stepper, average)
     ones = np.ones(length)
     squares, crosses, totals = unpacked(np.eye(length)).advanced(stepper, size * ones, ones)
-    matrix = np.hstack(
-        [stepper.packed(squares), crosses.swapaxes(0, 1).reshape(length, -1), totals]
-    )
+    crosses = crosses.swapaxes(0, 1).reshape(length, -1)
+    matrix = np.hstack([stepper.packed(squares), crosses, totals])
     rows, starts = np.zeros((steps.size, length)), _starts(steps, average)
     rows[:, :cut] = stepper.packed(process.first_moments[:, None])
     rows[:, :cut] = _raised(matrix[:cut, :cut], rows[:, :cut], starts)

@@ -55,7 +55,6 @@ def stable_step(stepper: ByNode, unstable: float, budget: Budget) -> float:
         low, high = low / 4, low
     for _ in range(4):
         middle = (low * high) ** 0.5
-        low, high = (
-            (low, middle) if stationary_moments(stepper, middle, budget) is None else (middle, high)
-        )
+        is_stable = stationary_moments(stepper, middle, budget) is not None
+        low, high = (middle, high) if is_stable else (low, middle)
     return low

@@ -53,11 +53,9 @@ class LinearModel(Model):
     def start(self) -> Floats:
         if self._linear.projects:
             raise Unavailable("the start weighs on this average, and projection changes how much.")
-        return (
-            (self._linear.origin - self.update.limit) @ self.basis
-            if self._all_slow
-            else super().start()
-        )
+        if not self._all_slow:
+            return super().start()
+        return (self._linear.origin - self.update.limit) @ self.basis
 
     def step_limits(self) -> tuple[float, float]:
         if not self._linear.extragradient:
@@ -70,18 +68,16 @@ class LinearModel(Model):
         return np.abs(1 - moves + moves**2) if self._linear.extragradient else super().growth(sizes)
 
     def _process(self, samples: SampleMatrices, centre: Floats) -> Process:
-        return Process.of(
-            samples.stream, samples.about(centre), self._linear.origin - centre, self.directions
-        )
+        start = self._linear.origin - centre
+        return Process.of(samples.stream, samples.about(centre), start, self.directions)
 
     @cached_property
     def process(self) -> Process:
         """A whole run, measured from θ* even if the learner tends elsewhere."""
         assert self.solution is not None
         target = self.solution.fixed_point
-        return self._process(
-            self._samples, np.concatenate([target, self._linear.limit[target.size :]])
-        )
+        centre = np.concatenate([target, self._linear.limit[target.size :]])
+        return self._process(self._samples, centre)
 
     @cached_property
     def _stationary_step(self) -> ByNode:
@@ -121,10 +117,8 @@ class LinearModel(Model):
         matrices, offsets = self._samples.updates[1]
         self.budget.spend(len(offsets) * (CALL + 100 * matrices[0].size), "the test of the radius")
         lengthening = -np.linalg.eigvalsh(matrices + matrices.mT)[:, 0].min() / 2
-        norms = (
-            np.linalg.norm(rows.reshape(len(rows), -1), axis=1) for rows in (matrices, offsets)
-        )
-        largest, push = (float(each.max()) for each in norms)
+        largest = float(np.linalg.norm(matrices, axis=(1, 2)).max())
+        push = float(np.linalg.norm(offsets, axis=1).max())
         return largest, push, max(0.0, float(lengthening))
 
     def reach(self, total: float, squares: float) -> float:

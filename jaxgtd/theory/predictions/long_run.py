@@ -35,13 +35,12 @@ def long_run_error(model: Model, steps: Steps, average: str, horizon: int) -> As
         return Asymptote(reason=str(reason))
     if steps.decay and not steps.converge:
         return found
-    found = found._replace(
-        bias=model.limit_offset, floor=float(model.limit_offset @ model.limit_offset)
-    )
-    if model.limit_offset.any():
+    offset = model.limit_offset
+    found = found._replace(bias=offset, floor=float(offset @ offset))
+    if offset.any():
         return found._replace(
             exponent=0.0,
-            covariance=np.outer(model.limit_offset, model.limit_offset),
+            covariance=np.outer(offset, offset),
             reason=_ELSEWHERE,
             lesser=(0, 0) if found.covariance is None else (found.exponent, found.constant),
         )

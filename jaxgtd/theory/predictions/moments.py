@@ -46,9 +46,8 @@ def minimal_realisation(matrices: Floats, inputs: Floats, measured: Floats) -> F
     """
     size, features = matrices.shape[-1], measured.shape[1]
     moved = _closure(_grown(np.eye(size, features), inputs), matrices)
-    return moved @ _closure(
-        np.eye(moved.shape[1], features) @ measured.T, moved.T @ matrices.mT @ moved
-    )
+    seen = _closure(np.eye(moved.shape[1], features) @ measured.T, moved.T @ matrices.mT @ moved)
+    return moved @ seen
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,10 +99,8 @@ class Process:
     def first_moments(self) -> Floats:
         """E[wwᵀ; node] before any update."""
         stream = self.stream
-        distribution = (
-            stream.initial[stream.source] * stream.chance if stream.hold else stream.initial
-        )
-        return distribution[:, None, None] * np.outer(self.start, self.start)
+        chances = stream.initial[stream.source] * stream.chance if stream.hold else stream.initial
+        return chances[:, None, None] * np.outer(self.start, self.start)
 
     def routed(self, moments: Floats) -> Floats:
         """Return the next step's moments by node, given each sample's after its update."""
@@ -127,9 +124,8 @@ class BySample:
     def cost(self, batch: int, columns: int) -> float:
         _, samples, size, _ = self.process.terms.shape
         width = size + columns
-        each = (
-            120 * (2 + bool(columns)) + 10 * size * width + 2 * PRODUCT * size**2 * (size + width)
-        )
+        products = 2 * PRODUCT * size**2 * (size + width)
+        each = 120 * (2 + bool(columns)) + 10 * size * width + products
         return 35 * CALL * (1 + bool(columns)) + batch * samples * each
 
     def step(self, squares: Floats, crosses: Floats, sizes: Floats) -> tuple[Floats, Floats]:
@@ -159,11 +155,8 @@ class ByNode:
         if "second" in vars(self):
             return 0.0
         pairs, samples = (self.degree // 2 + 1) ** 2, self.process.samples
-        each = 10 * CALL + self.nodes * self.size**4 * 4
-        return (
-            pairs * self.nodes * (each + PRODUCT * samples * self.size**4)
-            + 20 * samples * self.nodes
-        )
+        each = 10 * CALL + self.nodes * self.size**4 * 4 + PRODUCT * samples * self.size**4
+        return pairs * self.nodes * each + 20 * samples * self.nodes
 
     def cost(self, batch: int, columns: int) -> float:
         entries = self.degree * self.length**2
@@ -203,9 +196,8 @@ class ByNode:
             for left, right in np.ndindex(len(terms), len(terms)):
                 pairs = (routes[reached, :, None] * flat[left]).mT @ flat[right]
                 pairs = pairs.reshape(-1, size, size, size, size)
-                found[left + right, reached, :, node] += (
-                    pairs[:, a, b, c, d] + (b != d) * pairs[:, a, d, c, b]
-                )
+                upper = pairs[:, a, b, c, d] + (b != d) * pairs[:, a, d, c, b]
+                found[left + right, reached, :, node] += upper
         return found.reshape(-1, self.length, self.length)
 
     @cached_property
@@ -237,9 +229,8 @@ class ByNode:
         squares = self.unpacked(carried + updates.reshape(carried.shape))
         if crosses.size:
             terms, length, _ = self.first.shape
-            parts = self.first.reshape(-1, length) @ crosses.swapaxes(0, 1).reshape(
-                batch, length, -1
-            )
+            columns = crosses.swapaxes(0, 1).reshape(batch, length, -1)
+            parts = self.first.reshape(-1, length) @ columns
             moved = powers[..., :terms] @ parts.reshape(batch, terms, -1)
             crosses = moved.reshape(batch, self.nodes, self.size, -1).swapaxes(0, 1)
         return squares, crosses

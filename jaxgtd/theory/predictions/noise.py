@@ -9,8 +9,8 @@ from jaxgtd.theory.chains.resolvents import resolve
 from jaxgtd.theory.chains.streams import (
     SampleStream,
     covariance_cost,
-    edge_stream,
     long_run,
+    recurring_edges,
     require_noise,
 )
 from jaxgtd.theory.solutions.solution import Solution
@@ -30,8 +30,8 @@ def stream_covariance(stream: SampleStream, updates: Floats, budget: Budget) -> 
     """Return Γ, given each sample's update."""
     count, size = updates.shape
     budget.spend(covariance_cost(count, stream.nodes, size), COVARIANCE, updates.size)
-    kept = np.flatnonzero(stream.distribution)
-    return long_run(stream.only(kept), updates[kept])
+    stream, kept = stream.recurring()
+    return long_run(stream, updates[kept])
 
 
 def state_covariance(
@@ -66,9 +66,7 @@ def td_covariance(
     count, size = errors.size, problem.features.shape[1]
     cost = covariance_cost(count, 1 if independent else problem.states, size)
     budget.spend(cost * (5 if trace_decay else 1), COVARIANCE, count * size)
-    stream, edge = edge_stream(chain, independent, hold)
-    kept = np.flatnonzero(stream.distribution)
-    stream, edge = stream.only(kept), edge[kept]
+    stream, edge = recurring_edges(chain, independent, hold)
     errors, ratios = errors[edge], problem.edge_ratios[edge]
     features = problem.features[problem.edges.state[edge]]
     if not trace_decay:

@@ -10,9 +10,9 @@ from jaxgtd.errors import Unavailable
 from jaxgtd.theory.chains.streams import (
     SampleStream,
     covariance_cost,
-    edge_stream,
     long_run,
     pair_stream,
+    recurring_edges,
 )
 from jaxgtd.theory.predictions.noise import COVARIANCE, above_rounding
 from jaxgtd.theory.solutions.control import Root
@@ -34,10 +34,8 @@ class SampleMatrices(NamedTuple):
 
     def recurring(self) -> "SampleMatrices":
         """Return the samples that recur for ever."""
-        kept = np.flatnonzero(self.stream.distribution)
-        return SampleMatrices(
-            self.stream.only(kept), {k: (a[kept], b[kept]) for k, (a, b) in self.updates.items()}
-        )
+        stream, kept = self.stream.recurring()
+        return SampleMatrices(stream, {k: (a[kept], b[kept]) for k, (a, b) in self.updates.items()})
 
     def with_midpoint(self) -> "SampleMatrices":
         """Return the extragradient step, which takes its direction one step on."""
@@ -98,15 +96,13 @@ def control_update(root: Root, bootstrap: str, budget: Budget) -> Update:
         if bootstrap == "sampled":
             stream, edge, action = pair_stream(chain)
         else:
-            stream, edge = edge_stream(chain, False, 0.0)
-            kept = np.flatnonzero(stream.distribution)
-            stream, edge, action = stream.only(kept), edge[kept], 0 * kept
+            stream, edge = recurring_edges(chain, independent=False, hold=0.0)
+            action = np.zeros_like(edge)
         features = problem.action_features[edges.state[edge], edges.action[edge]]
         return long_run(stream, errors[edge, action, None] * features)
 
     taken = chain.policy[edges.next_state] > 0 if bootstrap == "sampled" else True
     moving = np.count_nonzero(problem.action_features, axis=2)[edges.state, edges.action, None] > 0
-    noisy = above_rounding(
-        (errors * taken * moving)[chain.edge_distribution > 0], values, edges.reward
-    )
+    drawn = (errors * taken * moving)[chain.edge_distribution > 0]
+    noisy = above_rounding(drawn, values, edges.reward)
     return Update(-root.jacobian, np.zeros((0, size)), root.weights, noise if noisy else None)

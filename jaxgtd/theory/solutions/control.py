@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.linalg import norm
 from scipy import sparse
 from scipy.linalg import lapack
 
@@ -117,9 +118,8 @@ class ControlTheory:
         judged = best_actions(values, problem.allowed) if self.greedy else acting
 
         edges, chances = problem.edges, problem.edge_chances(acting)
-        moves = np.bincount(
-            edges.state * states + edges.next_state, chances * ~edges.terminal, states**2
-        )
+        entry = edges.state * states + edges.next_state
+        moves = np.bincount(entry, chances * ~edges.terminal, states**2)
         matrix, start = moves.reshape(states, states), problem.initial[live]
         if self.ending.any():
             ending = (acting * self.ending.reshape(states, -1)).sum(axis=1)
@@ -167,7 +167,7 @@ class ControlTheory:
     def _weight_scale(self) -> float:
         """About the norm of weights that give the largest possible value."""
         horizon = 1 / max(1 - self.problem.discount, 0.01 if self.problem.discount < 1 else 0.1)
-        length = np.linalg.norm(self.features[self.states] / self._units, axis=2).max()
+        length = norm(self.features[self.states] / self._units, axis=2).max()
         return float((np.abs(self.rewards).max() or 1.0) * horizon / length)
 
     @property
@@ -188,19 +188,18 @@ class ControlTheory:
         found: list[Root] = []
         for rough in candidates(search, rank, self._weight_scale, self._starts, smooth):
             start = self.basis @ rough
-            tolerance = 1e-6 * (np.linalg.norm(rough) + self._weight_scale)
+            tolerance = 1e-6 * (norm(rough) + self._weight_scale)
             try:
                 with np.errstate(all="ignore"):
                     root = self._root(self.root_near(start))
             except (np.linalg.LinAlgError, InputError):
                 continue  # it was a root only with the exploration, or its policy splits the chain
-            strayed = np.linalg.norm((root.weights - start) * self._units) > 1e4 * tolerance
-            if not (strayed and root.solution.free_count > size - rank) and not any(
-                np.linalg.norm(old.solution.offsets(root.weights) * self._units) < tolerance
-                for old in found
-            ):
+            strayed = norm((root.weights - start) * self._units) > 1e4 * tolerance
+            degenerate = strayed and root.solution.free_count > size - rank
+            gaps = (norm(old.solution.offsets(root.weights) * self._units) for old in found)
+            if not degenerate and not any(gap < tolerance for gap in gaps):
                 found.append(root)
-        return sorted(found, key=lambda root: (not root.stable, np.linalg.norm(root.weights)))
+        return sorted(found, key=lambda root: (not root.stable, norm(root.weights)))
 
     @property
     def crowded(self) -> bool:
@@ -208,30 +207,22 @@ class ControlTheory:
         return sum(root.stable for root in self.roots) > max(1, self._starts // 3)
 
     def _jumps(self, weights: Floats, field: Field) -> bool:
-        units, nudge = (
-            self._units,
-            1e-8 * self._weight_scale * np.cos(np.arange(weights.size) ** 2.0),
-        )
-        slopes = (
-            np.linalg.norm(each / np.outer(units, units)) for each in (field.jacobian, field.A)
-        )
-        smooth = np.linalg.norm(nudge) * sum(slopes)
+        units, scales = self._units, np.outer(self._units, self._units)
+        nudge = 1e-8 * self._weight_scale * np.cos(np.arange(weights.size) ** 2.0)
+        slope = norm(field.jacobian / scales) + norm(field.A / scales)
+        smooth = norm(nudge) * slope
         sides = (self.field(weights + side * nudge / units).h - field.h for side in (1, -1))
-        return any(np.linalg.norm(change / units) > 1e3 * smooth for change in sides)
+        return any(norm(change / units) > 1e3 * smooth for change in sides)
 
     def _root(self, weights: Floats) -> Root:
         field = self.field(weights)
         chain = Chain(self.problem, field.acting)
-        distribution, flat = (
-            (chain.stationary[:, None] * field.acting).ravel(),
-            self.features.reshape(-1, weights.size),
-        )
-        values = self.rewards + self.problem.discount * (
-            self.moves @ state_values(self.problem, field.judged)
-        )
-        solution = Solution(
-            field.A, field.b, flat.T @ (distribution[:, None] * flat), distribution, values, flat
-        )
+        distribution = (chain.stationary[:, None] * field.acting).ravel()
+        flat = self.features.reshape(-1, weights.size)
+        ahead = self.moves @ state_values(self.problem, field.judged)
+        values = self.rewards + self.problem.discount * ahead
+        moments = flat.T @ (distribution[:, None] * flat)
+        solution = Solution(field.A, field.b, moments, distribution, values, flat)
         jumps = self._jumps(weights, field)
         contraction = np.nan if jumps else contraction_of(field.jacobian, solution.C)
         return Root(solution, chain, weights, field.judged, field.jacobian, contraction)

@@ -71,19 +71,15 @@ def solve_evaluation(chain: Chain, trace_decay: float = 0.0, emphatic: bool = Fa
             "with discount 1 the target's episodes may never end, so traces grow for ever."
         )
     moves, rewards = discounted_moves(problem, problem.target)
-    if problem.is_tabular(control=False) and not (
-        emphatic or trace_decay or np.isnan(values).any()
-    ):
+    one_step = not (emphatic or trace_decay)
+    if problem.is_tabular(control=False) and one_step and not np.isnan(values).any():
         every = np.arange(problem.states)
         seen = np.isin(every, states)
         return TabularSolution(moves.copy, rewards, chain.stationary, values, seen, every)
     if problem.given_features is None and problem.states > limits.FEATURES:
         raise Unavailable(f"it needs a dense matrix, so at most {limits.FEATURES:,} features.")
-    moves, features, weight = (
-        moves[states][:, states],
-        problem.features[states],
-        chain.stationary[states],
-    )
+    moves = moves[states][:, states]
+    features, weight = problem.features[states], chain.stationary[states]
     if emphatic:
         weight = trace_decay * weight + (1 - trace_decay) * resolve(moves.T, weight)
     weighted = weight[:, None] * features

@@ -9,6 +9,10 @@ NEWTON_STEPS = 50
 SWEEPS = 10_000
 
 
+def _dots(left: Floats, right: Floats) -> Floats:
+    return np.einsum("ij,ij->i", left, right)
+
+
 class Concave:
     """The quadratics that share one positive semi-definite M."""
 
@@ -16,6 +20,10 @@ class Concave:
         self.matrix = matrix
         curvatures, self.axes = np.linalg.eigh(matrix)
         self.curvatures = np.where(curvatures > 1e-13 * curvatures[-1], curvatures, 0.0)
+
+    def bend(self, points: Floats) -> Floats:
+        """Return ½ yᵀMy for each row y."""
+        return _dots(points @ self.matrix, points) / 2
 
     def maximum(self, slopes: Floats, domain: Domain) -> Floats:
         """Return the maximum for each row g of `slopes`."""
@@ -38,15 +46,13 @@ class Concave:
         for _ in range(NEWTON_STEPS):
             slopes, scale = turned[active], floor + shift[active, None]
             point = slopes / scale
-            values[active] = (
-                np.einsum("ij,ij->i", slopes, point) + shift[active] * radius * radius
-            ) / 2
-            squared = np.einsum("ij,ij->i", point, point)
+            values[active] = (_dots(slopes, point) + shift[active] * radius * radius) / 2
+            squared = _dots(point, point)
             outside = np.sqrt(squared) > radius * (1 + 1e-10)
             active, point, scale, squared = (a[outside] for a in (active, point, scale, squared))
             if not active.size:
                 break
-            bend = np.einsum("ij,ij->i", point, point / scale)
+            bend = _dots(point, point / scale)
             shift[active] += (np.sqrt(squared) / radius - 1) * squared / bend
         return values
 

@@ -92,11 +92,8 @@ def flow(update: Update, weights: Floats, stride: float = math.inf) -> Floats | 
         time = min(time * (16 if surprise < 0.05 else 3 if surprise < 0.6 else 1), shortest * 1e12)
         if norm(move) <= 0.1 * norm(weights) + 1e-12:
             correction = _solved(local.jacobian, local.h)
-            is_flat = (
-                norm(local.h - local.jacobian @ correction)
-                > norm(local.h) / 2
-                > 1e-13 * norm(local.b)
-            )
+            unexplained = norm(local.h - local.jacobian @ correction)
+            is_flat = unexplained > norm(local.h) / 2 > 1e-13 * norm(local.b)
             if norm(correction) <= 1e-3 * norm(weights) + 1e-12 and not is_flat:
                 return newton(update, weights - correction)
     return None
@@ -162,11 +159,8 @@ def only_limit(update: Update, origin: Floats, guess: Floats, weights: int) -> F
     jacobian = update(limit).jacobian
     around = np.random.RandomState(0).standard_normal((len(_DISTANCES), origin.size))
     around *= scale * np.array(_DISTANCES)[:, None] / norm(around, axis=1, keepdims=True)
-    for start in (
-        *np.linspace(origin, guess, _ON_THE_WAY + 1)[1:],
-        *guess + around,
-        *guess - around,
-    ):
+    on_the_way = np.linspace(origin, guess, _ON_THE_WAY + 1)[1:]
+    for start in np.vstack([on_the_way, guess + around, guess - around]):
         try:
             other = rest_from(start)
         except Undefined:

@@ -66,11 +66,9 @@ class SaddleSolution:
         self.over_x, self.over_y = map(Concave, bends)
 
     def projected(self, z: Floats) -> Floats:
-        parts = (
-            project(z[self._x], self.problem.x_domain),
-            project(z[self._y], self.problem.y_domain),
-        )
-        return np.concatenate(parts)
+        x = project(z[self._x], self.problem.x_domain)
+        y = project(z[self._y], self.problem.y_domain)
+        return np.concatenate([x, y])
 
     @cached_property
     def _free_point(self) -> Floats:
@@ -102,13 +100,10 @@ class SaddleSolution:
     def gap(self, weights: Floats, _: None = None) -> Floats:
         """Return the best L(x, ·) less the least L(·, y) for each row (x, y)."""
         x, y = weights[:, self._x], weights[:, self._y]
-        slope_x, slope_y, cross = (
-            self.slope[self._x],
-            self.slope[self._y],
-            self.hessian[self._x, self._y],
-        )
+        slope_x, slope_y = self.slope[self._x], self.slope[self._y]
+        cross = self.hessian[self._x, self._y]
         highest = self.over_y.maximum(slope_y + x @ cross, self.problem.y_domain)
-        highest += x @ slope_x + np.einsum("ij,ij->i", x @ self.over_x.matrix, x) / 2
+        highest += x @ slope_x + self.over_x.bend(x)
         lowest = -self.over_x.maximum(-slope_x - y @ cross.T, self.problem.x_domain)
-        lowest += y @ slope_y - np.einsum("ij,ij->i", y @ self.over_y.matrix, y) / 2
+        lowest += y @ slope_y - self.over_y.bend(y)
         return np.maximum(highest - lowest, 0)

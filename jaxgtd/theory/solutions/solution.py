@@ -208,7 +208,7 @@ class Game:
         """Return the best L(x, ·) less the least L(·, y), both over the ball."""
         assert self.radius is not None
         highest = self.concave.maximum(self.solution.residuals(x), Ball(self.radius))
-        lowest = y @ self.solution.b - np.einsum("ij,ij->i", y @ self.M, y) / 2
+        lowest = y @ self.solution.b - self.concave.bend(y)
         lowest -= self.radius * np.sqrt(squared_norms(y @ self.solution.A))
         return np.maximum(highest - lowest, 0)
 

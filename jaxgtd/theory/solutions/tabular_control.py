@@ -93,11 +93,9 @@ class TabularControl:
             return problem.discount * self.moves @ choices
 
         seen = np.isin(np.arange(states), chain.recurrent)[:, None] & (chain.policy > 0)
-        distribution = chain.stationary[:, None] * chain.policy
+        shares = (chain.stationary[:, None] * chain.policy).ravel()
         order = np.arange(states * actions).reshape(states, actions).T.ravel()
-        solution = TabularSolution(
-            ahead, self.rewards, distribution.ravel(), values.ravel(), seen.ravel(), order
-        )
+        solution = TabularSolution(ahead, self.rewards, shares, values.ravel(), seen.ravel(), order)
         if not (greedy and is_searchable(problem)):
             return Root(solution, chain, solution.fixed_point, judged, None, np.nan)
         # Every Bellman error is 0 at Q*, so how the policy moves the stationary distribution has no
