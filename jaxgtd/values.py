@@ -35,8 +35,12 @@ class Key(str):
 
     def __new__(cls, word: str) -> "Key":
         key = super().__new__(cls, canonical(word))
-        key.typed = getattr(word, "typed", word)
+        key.typed = as_typed(word)
         return key
+
+
+def as_typed(word: str) -> str:
+    return word.typed if isinstance(word, Key) else word
 
 
 def choice(name: str, value: object, choices: Iterable[str]) -> str:
@@ -56,7 +60,7 @@ def settings(table: object, known: Iterable[str]) -> dict[str, Any]:
     names = {canonical(name): name for name in exact}
     result: dict[str, Any] = {}
     for key, value in table.items():
-        key = getattr(key, "typed", key)
+        key = as_typed(key)
         name = key if key in exact else names.get(canonical(key))
         if name is None:
             hint = suggestion(canonical(key), exact)
@@ -85,7 +89,7 @@ def number(
     below: float = math.inf,
 ) -> float:
     """Return `value` as a finite float within the given ends."""
-    if hasattr(value, "aval") and hasattr(value, "_trace"):
+    if hasattr(value, "_trace"):
         return value  # a tracer: someone is differentiating or batching over this setting
     given: Any = _real(name, value, "a number")
     if abs(given) > 1e300:

@@ -36,13 +36,10 @@ class Incremental(Parameters):
     optimizer: optax.GradientTransformation | None = None
 
     def __post_init__(self) -> None:
-        unbounded = self.radius is None or (
-            isinstance(self.radius, float) and self.radius == math.inf
-        )
+        is_infinite = isinstance(self.radius, float) and self.radius == math.inf
+        unbounded = self.radius is None or is_infinite
         set_fields(self, radius=None if unbounded else number("radius", self.radius, above=0))
-        if self.optimizer is not None and not isinstance(
-            self.optimizer, optax.GradientTransformation
-        ):
+        if not isinstance(self.optimizer, optax.GradientTransformation | None):
             raise InputError(
                 f"optimizer must be an optax transformation, not {shown(self.optimizer)}."
             )

@@ -36,9 +36,8 @@ class LSTD(Parameters):
         )
 
     def init(self, weights: Array) -> Sums:
-        return Sums(
-            weights, empty_trace(weights), average_init((jnp.outer(weights, weights), weights))
-        )
+        sums = average_init((jnp.outer(weights, weights), weights))
+        return Sums(weights, empty_trace(weights), sums)
 
     def update(self, state: Sums, transition: Transition, step_size: Scalar) -> Sums:
         trace = extended(state.trace, transition, self.trace_decay)

@@ -39,9 +39,8 @@ class StepSize(Parameters):
 
     def for_horizon(self, steps: int) -> "StepSize":
         """Return the same schedule with the horizon's factor moved into the scale."""
-        return replace(
-            self, scale=self.scale * float(steps) ** -self.horizon_power, horizon_power=0.0
-        )
+        scale = self.scale * float(steps) ** -self.horizon_power
+        return replace(self, scale=scale, horizon_power=0.0)
 
     @property
     def power_law(self) -> PowerLaw:
@@ -50,8 +49,6 @@ class StepSize(Parameters):
 
     def __call__(self, t: ArrayLike) -> Array:
         size = power_step_size(t, self.scale, self.power, self.offset)
-        return (
-            size
-            if self.schedule is None
-            else size * jnp.asarray(self.schedule(jnp.asarray(t)), size.dtype)
-        )
+        if self.schedule is None:
+            return size
+        return size * jnp.asarray(self.schedule(jnp.asarray(t)), size.dtype)

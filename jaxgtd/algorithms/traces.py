@@ -48,8 +48,8 @@ def cut_traces(state: PyTree, ended: Array) -> PyTree:
     """Return a learner's state, with its traces left behind if the episode has ended."""
 
     def cut(node: PyTree) -> PyTree:
-        return (
-            node._replace(discount=jnp.where(ended, 0, node.discount)) if _is_trace(node) else node
-        )
+        if not _is_trace(node):
+            return node
+        return node._replace(discount=jnp.where(ended, 0, node.discount))
 
     return jax.tree.map(cut, state, is_leaf=_is_trace)

@@ -37,12 +37,8 @@ def _declaration(learner: Learner, *names: str) -> tuple[type, set[str]]:
 def _theory(learner: Learner) -> Theory:
     """Return the theory that a class declares, unless the learner's update is not that class's."""
     declarer, later = _declaration(learner, "declared_theory", "linear_form", "sample_matrices")
-    if later & set(dir(declarer)) - {
-        *members(learner),
-        *ACTING,
-        "lipschitz",
-        "takes_sparse_features",
-    }:
+    harmless = {*members(learner), *ACTING, "lipschitz", "takes_sparse_features"}
+    if later & set(dir(declarer)) - harmless:
         return Theory()
     own = vars(declarer)
     if "declared_theory" in own:

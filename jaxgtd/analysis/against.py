@@ -64,10 +64,8 @@ def _with_steps(errors: Errors, steps: ArrayLike | None) -> xr.DataArray:
                 "With against=, a plain array is [seed, point], or [point, seed, step] with steps=."
             )
         errors = xr.DataArray(array, dims=["seed", "point"])
-    if isinstance(errors, xr.DataArray) and not {"step", "episode"} & {
-        *errors.dims,
-        *errors.coords,
-    }:
+    times = {"step", "episode"}
+    if isinstance(errors, xr.DataArray) and times.isdisjoint([*errors.dims, *errors.coords]):
         errors = errors.expand_dims(step=[1])
     if isinstance(errors, xr.DataArray) and "step" not in errors.coords and steps is None:
         steps = np.arange(errors.sizes["step"]) if "step" in errors.dims else None

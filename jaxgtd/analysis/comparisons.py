@@ -121,11 +121,9 @@ def compare(
         pair, steps = {name: np.asarray(values)[:, None] for name, values in pair.items()}, [0]
     first, second = (as_errors(values, steps, name) for name, values in pair.items())
     for dim in second.dims:
-        if second.sizes[dim] != first.sizes.get(dim) or (
-            dim in first.coords
-            and dim in second.coords
-            and not np.array_equal(first[dim].values, second[dim].values)
-        ):
+        both_labelled = dim in first.coords and dim in second.coords
+        relabelled = both_labelled and not np.array_equal(first[dim].values, second[dim].values)
+        if second.sizes[dim] != first.sizes.get(dim) or relabelled:
             raise InputError(
                 f'first and second differ along "{dim}". A paired comparison needs the same seeds'
                 " and steps in both, and each axis of second in first."
@@ -195,10 +193,8 @@ def best_step_size(
     if not groups:
         raise InputError("Every value of errors is NaN, so no step size is best.")
     score = functools.partial(scored, criterion=criterion, columns=scored_columns(errors))
-    cells = [
-        _best(errors, best_of(group, criterion, higher), group, score, higher)
-        for _, group in groups
-    ]
+    bests = [(best_of(group, criterion, higher), group) for _, group in groups]
+    cells = [_best(errors, best, group, score, higher) for best, group in bests]
     along = str(errors[scale].dims[0])
     if along == scale:
         missing = {"scale": np.nan, "score": np.nan, "low": np.nan, "high": np.nan}

@@ -1,12 +1,12 @@
 """Mean curves with their bands, and the curves made from them: what plots draw."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import Index, Labels, by_episode, indices, is_reward, labels_of
+from jaxgtd.analysis.cells import Index, Labels, at, by_episode, indices, is_reward, labels_of
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.errors import InputError
 from jaxgtd.typing import Floats, Ints
@@ -33,6 +33,11 @@ class Curve:
     @property
     def mean(self) -> Floats:
         return self.band[0]
+
+    def under(self, overlays: Mapping[str, xr.DataArray]) -> "Curve":
+        """Return this curve with its own cell's part of each overlay."""
+        own = {k: np.broadcast_to(at(v, self.index), self.x.shape) for k, v in overlays.items()}
+        return replace(self, overlays=own)
 
     def over(self, reference: Floats) -> "Curve":
         """Return this curve divided by `reference`, wherever that is positive."""

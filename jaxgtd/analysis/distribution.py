@@ -61,9 +61,8 @@ def cells_of(
         )
     if not isinstance(fixed_point, xr.DataArray):
         point = as_numbers(fixed_point, "fixed_point")
-        fixed_point = (
-            xr.DataArray(point.ravel(), dims="feature") if point.ndim else xr.DataArray(point)
-        )
+        dims = ["feature"] if point.ndim else []
+        fixed_point = xr.DataArray(point.ravel() if dims else point, dims=dims)
     if fixed_point.sizes.get("feature", size) != size:
         raise InputError(f"fixed_point must have {size} entries, one for each weight.")
     for index in indices(weights.isel(feature=0)):
@@ -109,14 +108,10 @@ def measure_bias(
     Returns:
         `bias`, from `low` to `high`, over (axes..., feature); and the count of runs `diverged`.
     """
-    weights, confidence = (
-        as_weights(weights, steps),
-        number("confidence", confidence, above=0, below=1),
-    )
-    cells = [
-        _estimates("bias", offsets, confidence)
-        for _, offsets in cells_of(weights, fixed_point, window)
-    ]
+    weights = as_weights(weights, steps)
+    confidence = number("confidence", confidence, above=0, below=1)
+    found = cells_of(weights, fixed_point, window)
+    cells = [_estimates("bias", offsets, confidence) for _, offsets in found]
     return _gathered(weights, cells, ["feature"])
 
 
@@ -139,10 +134,8 @@ def measure_covariance(
     Returns:
         `covariance`, from `low` to `high`, over (axes..., feature, other_feature); and `diverged`.
     """
-    weights, confidence = (
-        as_weights(weights, steps),
-        number("confidence", confidence, above=0, below=1),
-    )
+    weights = as_weights(weights, steps)
+    confidence = number("confidence", confidence, above=0, below=1)
     size, seeds, cells = weights.sizes["feature"], weights.sizes["seed"], []
     _check_size(size)
     scale = steps_of(weights)[-1] ** -number("exponent", exponent)
@@ -150,10 +143,8 @@ def measure_covariance(
         with np.errstate(all="ignore"):
             if fixed_point is None:
                 offsets = (offsets - offsets.mean(axis=0)) * np.sqrt(np.divide(seeds, seeds - 1))
-            rows = [
-                _estimates("covariance", scale * offsets * x[:, None], confidence)
-                for x in offsets.T
-            ]
+            products = (scale * offsets * x[:, None] for x in offsets.T)
+            rows = [_estimates("covariance", each, confidence) for each in products]
         cell = {key: np.array([row[key] for row in rows]) for key in rows[0]}
         cells.append(cell | {"diverged": cell["diverged"].max()})
     return _gathered(weights, cells, ["feature", "other_feature"])
@@ -198,10 +189,8 @@ def check_normality(
         `verdict`, `reason` and `p_value`, and the `skewness` and `excess_kurtosis` that are
         furthest from 0 on any axis.
     """
-    weights, confidence = (
-        as_weights(weights, steps),
-        number("confidence", confidence, above=0, below=1),
-    )
+    weights = as_weights(weights, steps)
+    confidence = number("confidence", confidence, above=0, below=1)
     cells = [_normality(values, confidence) for _, values in cells_of(weights)]
     return _gathered(weights, cells, [])
 

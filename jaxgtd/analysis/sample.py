@@ -1,6 +1,6 @@
 """One cell's runs, reduced to what its statistics need, and the intervals that follow."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
@@ -176,11 +176,14 @@ def mean_interval(sample: Sample, confidence: float = 0.95) -> Interval:
     return Interval(sample.mean, low if sample.signed else np.maximum(low, 0.0), high)
 
 
+def _resampled_rows(groups: int) -> Ints:
+    # A fixed generator: the same errors always get the same interval.
+    return np.random.default_rng(0).integers(groups, size=(RESAMPLES, groups))
+
+
 @lru_cache(maxsize=2)
 def _resampling_counts(groups: int) -> Floats:
-    # A fixed generator: the same errors always get the same interval.
-    draws = np.random.default_rng(0).integers(groups, size=(RESAMPLES, groups))
-    draws += groups * np.arange(RESAMPLES)[:, None]
+    draws = _resampled_rows(groups) + groups * np.arange(RESAMPLES)[:, None]
     return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
@@ -204,6 +207,17 @@ def log_contrast(sample: Sample, weights: Floats, confidence: float = 0.95) -> I
             counts = counts[:, :1] if (counts == counts[:, :1]).all() else counts
             sums = resampled @ (sample.sums[:, columns] / sample.mean[columns])
             draws += np.log(sums / (resampled @ counts)) @ weights[columns]
+    return bootstrap_interval(value, draws, groups, confidence)
+
+
+def resampled_quantiles(values: Floats, levels: Sequence[float]) -> Floats:
+    """Return [level, resample, column] quantiles of a [seed, column] array, by whole seeds."""
+    draws = _resampled_rows(len(values))
+    return np.stack([np.quantile(column[draws], levels, axis=1) for column in values.T], axis=-1)
+
+
+def bootstrap_interval(value: float, draws: Floats, groups: int, confidence: float) -> Interval:
+    """Return Student's interval on the standard error of a statistic's resampled values."""
     # A resample whose mean is 0 has no logarithm: so few runs carry the mean that nothing is known.
     error = draws.std() * np.sqrt(groups / (groups - 1)) if np.isfinite(draws).all() else np.inf
     margin = float(critical(groups, confidence) * error)

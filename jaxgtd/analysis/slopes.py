@@ -137,9 +137,8 @@ def fit_against(sample: Sample, columns: Ints) -> Rate:
     """Fit one cell against something other than the step, where no limit is taken."""
     first, last = sample.steps[columns[[0, -1]]].tolist()
     rate = Rate(*slope(sample, columns), first, last, sample.diverged)
-    return rate._replace(
-        bending=bends(sample, columns), limit_reason="a limit is taken only in the step."
-    )
+    reason = "a limit is taken only in the step."
+    return rate._replace(bending=bends(sample, columns), limit_reason=reason)
 
 
 def fit(sample: Sample, columns: Ints | None = None, window: Ints | None = None) -> Rate:
@@ -156,10 +155,6 @@ def fit(sample: Sample, columns: Ints | None = None, window: Ints | None = None)
     value, low, high = log_contrast(sample, weights)
     if np.isnan(value):
         return rate._replace(limit_reason="the mean is 0 or not finite near the end.")
-    return rate._replace(
-        bending=rate.bending or differs(sample, weights - slope_weights(sample.steps, columns)),
-        limit=value,
-        limit_low=low - _SLOWER_TERMS,
-        limit_high=high + _SLOWER_TERMS,
-        limit_reason="",
-    )
+    bending = rate.bending or differs(sample, weights - slope_weights(sample.steps, columns))
+    rate = rate._replace(bending=bending, limit=value, limit_reason="")
+    return rate._replace(limit_low=low - _SLOWER_TERMS, limit_high=high + _SLOWER_TERMS)

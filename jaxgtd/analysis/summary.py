@@ -92,10 +92,8 @@ def summarise(result: xr.Dataset) -> list[Row]:
 def _row(
     result: xr.Dataset, errors: xr.DataArray, index: Index, labels: Labels, sample: Sample
 ) -> Row:
-    recorded, complete = (
-        np.flatnonzero(sample.valued),
-        np.flatnonzero(sample.valued == sample.seeds),
-    )
+    recorded = np.flatnonzero(sample.valued)
+    complete = np.flatnonzero(sample.valued == sample.seeds)
     sample = sample.select(complete if by_episode(errors) and complete.size else recorded)
     mean, low, high = (float(x[0]) for x in mean_interval(sample.select([-1])))
     step, diverged = float(sample.steps[-1]), sample.diverged
@@ -108,7 +106,8 @@ def _row(
         rate = fit(sample)
         more.update(exponent=rate.exponent, exponent_low=rate.low, exponent_high=rate.high)
         more.update(window_first=rate.first, window_last=rate.last, plateau=rate.plateau)
-        more.update({k: getattr(rate, k) for k in ("limit", "limit_low", "limit_high", "bending")})
+        more.update(limit=rate.limit, limit_low=rate.limit_low, limit_high=rate.limit_high)
+        more["bending"] = rate.bending
 
     def known(name: str) -> float:
         values = np.ravel(at(result[name], index)) if name in result.variables else [math.nan]
@@ -132,9 +131,8 @@ def write_summary(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
     columns = [field.name for field in fields(Row) if field.name != "labels"]
     with Path(path).open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(
-            map(_field, [*(f"axis_{k}" if k in columns else k for k in axes), *columns])
-        )
+        headings = [f"axis_{axis}" if axis in columns else axis for axis in axes]
+        writer.writerow(map(_field, headings + columns))
         for row in rows:
             values = [row.labels.get(axis, "") for axis in axes]
             writer.writerow(map(_field, [*values, *(getattr(row, column) for column in columns)]))
@@ -169,9 +167,8 @@ def summary_table(rows: Sequence[Row], width: int = 80) -> Group:
     for header, _ in names:
         table.add_column(Text(header), overflow="fold")
     for header, _ in numbers:
-        table.add_column(
-            Text(header), justify="right", overflow="fold", no_wrap=_width(numbers) < width - 12
-        )
+        fits = _width(numbers) < width - 12
+        table.add_column(Text(header), justify="right", overflow="fold", no_wrap=fits)
     for line in zip(*(texts for _, texts in names + numbers), strict=True):
         table.add_row(*map(Text, line))
     key = list(_key(rows, numbers)) if rows else []
@@ -184,10 +181,8 @@ def summary_table(rows: Sequence[Row], width: int = 80) -> Group:
 
 def _key(rows: Sequence[Row], columns: "list[Column]") -> Iterator[str]:
     """Yield the lines that say how to read a table with these columns."""
-    headers, texts = (
-        " ".join(head for head, _ in columns),
-        " ".join(" ".join(t) for _, t in columns),
-    )
+    headers = " ".join(head for head, _ in columns)
+    texts = " ".join(text for _, column in columns for text in column)
     yield f"Measured values are means over {rows[0].seeds:,} seeds at the end; ± is a 95% interval."
     if "squared_error" in headers:
         yield "squared_error is the squared distance from the weights to the exact solution."
@@ -222,12 +217,9 @@ def _metric_columns(cells: list[dict[str, Row]], metric: str) -> list[Column]:
         "exponent\nmeasured": _exponent,
         "exponent\npredicted": lambda row: _with_margin(row.predicted_exponent),
     }
-    return _filled(
-        *(
-            (head, [write(cell[metric]) if metric in cell else "" for cell in cells])
-            for head, write in writers.items()
-        )
-    )
+    rows = [cell.get(metric) for cell in cells]
+    columns = ((head, [write(r) if r else "" for r in rows]) for head, write in writers.items())
+    return _filled(*columns)
 
 
 def _mean(row: Row) -> str:

@@ -123,9 +123,8 @@ def ratio_to(
     columns = window_columns(steps_of(errors), window)
     references, cells = as_reference(reference, errors), []
     for index, sample in error_samples(errors):
-        cell = _judge_over_time(
-            sample, at(references, index), columns, claim, _is_early(errors, index)
-        )
+        is_early = _is_early(errors, index)
+        cell = _judge_over_time(sample, at(references, index), columns, claim, is_early)
         band = mean_interval(sample.over(at(references, index)))
         cells.append({"ratio": band.value, "ratio_low": band.low, "ratio_high": band.high, **cell})
     return gather(errors, cells)

@@ -7,6 +7,7 @@ import xarray as xr
 
 from jaxgtd.errors import SweepWarning, located
 from jaxgtd.sweeps.config.description import SweepLike, describe
+from jaxgtd.sweeps.exact.cell_prediction import Prediction
 from jaxgtd.sweeps.exact.predictions import Predictions
 from jaxgtd.sweeps.execution.devices import on_host
 from jaxgtd.sweeps.planning.plan import experiment_notes, make_plan, worded
@@ -60,13 +61,9 @@ def predict(sweep: SweepLike) -> xr.Dataset:
     }
     coordinates = {**plan.layout.coordinates, "step": np.array(plan.steps)}
     if len(found.by_place) * size**2 <= _MOST_ENTRIES:
-        variables["bias"] = found.table(
-            lambda each: each.over_weights(each.asymptote.bias), feature=size
-        )
+        variables["bias"] = found.table(Prediction.bias, feature=size)
         variables["covariance"] = found.table(
-            lambda each: each.over_weights(each.asymptote.covariance),
-            feature=size,
-            other_feature=size,
+            Prediction.covariance, feature=size, other_feature=size
         )
         coordinates |= {"feature": np.arange(size), "other_feature": np.arange(size)}
     # A setting of the user's, such as a bias, keeps its name.

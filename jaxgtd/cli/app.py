@@ -123,9 +123,8 @@ def rate(
     from jaxgtd.cli import results
 
     claim = {"exponent": exponent, "at_most": at_most, "tolerance": tolerance}
-    holds = results.print_rates(
-        results.open_selected(folder, select), metric, against, json, **claim
-    )
+    result = results.open_selected(folder, select)
+    holds = results.print_rates(result, metric, against, json, **claim)
     raise typer.Exit(0 if holds else 1)
 
 

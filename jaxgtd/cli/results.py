@@ -78,13 +78,10 @@ def print_rates(
     else:
         fits = analysis.judge_rate(result[known[0]], against=against, **claim)
     names = [*fits.data_vars, "limit_reason", "at_asymptote"]
-    rows = [
-        {"cell": labels, "metric": known[0]}
-        | {name: at(fits[name], index).item() if name in fits.variables else None for name in names}
-        for index, labels in zip(
-            indices(fits["exponent"]), labels_of(fits["exponent"]), strict=True
-        )
-    ]
+    rows: list[dict[str, Any]] = []
+    for index, labels in zip(indices(fits["exponent"]), labels_of(fits["exponent"]), strict=True):
+        found = {k: at(fits[k], index).item() if k in fits.variables else None for k in names}
+        rows.append({"cell": labels, "metric": known[0], **found})
     if as_json:
         print_json(rows)
     else:
@@ -105,6 +102,5 @@ def _print_table(rows: list[Any], against: str | None, subject: str) -> None:
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for line in zip(*columns.values(), strict=True):
         table.add_row(*line)
-    console().print(
-        printable(f"Mean {subject} ~ {against or 'T'}^exponent, with 95% intervals"), table
-    )
+    title = printable(f"Mean {subject} ~ {against or 'T'}^exponent, with 95% intervals")
+    console().print(title, table)

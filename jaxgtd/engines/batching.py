@@ -78,9 +78,8 @@ class Spread:
         axes, at = range(len(self.shape)) if axes is None else axes, _axis(shape)
         source = jnp.moveaxis(self.array, (self.axis, self.axis + 1), (-2, -1) if at else (0, 1))
         positions = (*axes, at, at + 1) if at else (0, 1, *(axis + 2 for axis in axes))
-        return Spread(
-            lax.broadcast_in_dim(source, (*shape[:at], *runs, *shape[at:]), positions), shape
-        )
+        spread = lax.broadcast_in_dim(source, (*shape[:at], *runs, *shape[at:]), positions)
+        return Spread(spread, shape)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxgtd.engines import tracing
+from jaxgtd.kernels.parameters import is_key
 
 
 def digest(data: bytes) -> str:
@@ -21,16 +22,11 @@ class Opaque(Exception):
 
 
 def _constant(value: Any, coarse: bool) -> str:
-    if "key" in str(getattr(value, "dtype", "")):
+    if is_key(value):
         value = jax.random.key_data(value)
     array = np.asarray(value)
-    if (
-        coarse
-        and array.ndim
-        and array.dtype == np.float64
-        and np.isfinite(array).all()
-        and array.any()
-    ):
+    is_doubles = array.ndim and array.dtype == np.float64
+    if coarse and is_doubles and np.isfinite(array).all() and array.any():
         largest = np.abs(array).max()
         return f"{largest:.7g}" + digest((np.round(array / largest, 8) + 0).tobytes())
     return f"{array.dtype}{array.shape}{digest(array.tobytes())}"

@@ -27,9 +27,8 @@ def _share(total: int, most: int, multiple: int = 1) -> int:
         return total
     multiple = multiple if most >= multiple else 1
     fewest = -(-total // most)
-    sizes = (
-        -(-total // (parts * multiple)) * multiple for parts in range(fewest, 2 * fewest + 1)[:64]
-    )
+    counts = range(fewest, 2 * fewest + 1)[:64]
+    sizes = (-(-total // (parts * multiple)) * multiple for parts in counts)
     fitting = [size for size in sizes if size <= most] + [most - most % multiple]
     return min(fitting, key=lambda size: -(-total // size) * (size + most / 8))
 

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, Literal, Var
@@ -56,8 +55,5 @@ def with_numbers_apart(jaxpr: Jaxpr) -> Partial:
             form = form_digest(jaxpr)
     pairs: list[tuple[Any, Any]] = [*tracing.constants(jaxpr)]
     pairs += [(var, var.val) for var in _literals(jaxpr)]
-    numbers = [
-        value if isinstance(value, jax.Array) else np.array(value, var.aval.dtype)
-        for var, value in pairs
-    ]
+    numbers = [x if isinstance(x, Array) else np.array(x, var.aval.dtype) for var, x in pairs]
     return Partial(_Template(form, jaxpr), numbers)

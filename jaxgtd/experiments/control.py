@@ -63,14 +63,9 @@ class ActingStep(BehaviourStep):
     def update(
         self, run: Context, state: PyTree, actor: PyTree, sample: PyTree, step_size: Array
     ) -> tuple[PyTree, PyTree, PyTree]:
-        actor, transition, ended = act(
-            self.dynamics(*run[:2]), self.agent(run, state), actor, sample
-        )
-        return (
-            run.learner.update(state, transition, step_size),
-            actor,
-            (transition.reward, ended),
-        )
+        dynamics = self.dynamics(run.tables, run.stream)
+        actor, transition, ended = act(dynamics, self.agent(run, state), actor, sample)
+        return run.learner.update(state, transition, step_size), actor, (transition.reward, ended)
 
 
 def check_probabilities(what: str, chances: object, actions: int) -> None:
@@ -107,9 +102,7 @@ class Control(LinearValues):
     def step(self) -> Step:
         traits, source = self.traits, self.source
         # The two give the same runs. Dense folders of format 1 hold the state of the second.
-        shares = self.traits.follows_behaviour and (
-            source.sparse or self.sampling.breaks_trajectory
-        )
+        shares = traits.follows_behaviour and (source.sparse or self.sampling.breaks_trajectory)
         return (BehaviourStep if shares else ActingStep)(
             source,
             dataclasses.replace(self.sampling, hold=0.0),
@@ -125,10 +118,8 @@ class Control(LinearValues):
         if not self.traits.follows_behaviour:
             self.check_unbroken('chooses its own actions, unless its policy is "behaviour"')
         super().check()
-        if (
-            holds_foreign_code(split(self.algorithm.learner)[1])
-            and not self.algorithm.changing_fields
-        ):
+        is_users = holds_foreign_code(split(self.algorithm.learner)[1])
+        if is_users and not self.algorithm.changing_fields:
             self._try_policy()
 
     @shared_by(lambda self: (self.algorithm, self.task))
@@ -141,16 +132,14 @@ class Control(LinearValues):
         def policy(point: Array, words: Array) -> Array:
             state, _ = Step.start(step, Context(None, None, self.algorithm.learner), point)  # type: ignore[arg-type]
             here = dynamics.reset(words)
-            return self.algorithm.learner.act(
-                state, dynamics.action_features(here), dynamics.behaviour(here)
-            )
+            options = dynamics.action_features(here)
+            return self.algorithm.learner.act(state, options, dynamics.behaviour(here))
 
         words = np.random.RandomState(0).randint(2**32, size=(_TRIED_STATES, 2), dtype=np.uint32)
         # At the usual start, zero, all actions have one value, which hides most slips.
         points = np.stack([weights, weights + np.linspace(-0.1, 0.1, weights.size)])
         with users_code("the policy"), self.precision():
-            found = np.asarray(
-                jax.jit(jax.vmap(jax.vmap(policy, (None, 0)), (0, None)))(points, words)
-            )
+            everywhere = jax.vmap(jax.vmap(policy, (None, 0)), (0, None))
+            found = np.asarray(jax.jit(everywhere)(points, words))
         for chances in found.reshape(2 * _TRIED_STATES, *found.shape[2:]):
             check_probabilities("the policy", chances, self.task.problem.actions)

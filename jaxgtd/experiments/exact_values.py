@@ -70,10 +70,8 @@ class ExactValues(Exact):
         return self.solution
 
     def references(self, error: str) -> Sequence[Reference]:
-        if (
-            error == "value_error"
-            and np.isnan(self.solution.values[self.solution.stationary > 0]).any()
-        ):
+        solved = self.solution if error == "value_error" else None
+        if solved is not None and np.isnan(solved.values[solved.stationary > 0]).any():
             raise Unavailable(
                 "with discount 1 the target's episodes may never end, so it has no value."
             )
@@ -141,9 +139,8 @@ class ExactValues(Exact):
             return super().relative_update()
         chain, values = self.chain_at_limit(), solution.predictions(solution.fixed_point)
         edges, (ahead, rows) = chain.problem.edges, self.looked_ahead(values)
-        errors = (
-            edges.reward + chain.problem.edge_discounts * ahead[edges.next_state] - values[rows]
-        )
+        targets = edges.reward + chain.problem.edge_discounts * ahead[edges.next_state]
+        errors = targets - values[rows]
         update = chain.edge_distribution @ (errors**2 * solution.feature_squares()[rows])
         size = squared_norms(solution.fixed_point)
         return float(np.sqrt(update / size)) if size else np.inf
@@ -200,10 +197,8 @@ class ExactEvaluation(ExactValues):
 
     def stated_update(self, timescales: Timescales, budget: Budget) -> Update | None:
         theory = self.traits.theory
-        if (
-            not (theory.linear_form or theory.has_sample_matrices)
-            or self.traits.optimizer is not None
-        ):
+        is_stated = theory.linear_form or theory.has_sample_matrices
+        if not is_stated or self.traits.optimizer is not None:
             return None
         return linear_update(self.experiment, self.solution, timescales, budget)
 

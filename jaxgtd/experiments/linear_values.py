@@ -42,9 +42,7 @@ class LinearValues(Experiment):
         dynamics = ContinuousDynamics(problem, "float32", sparse=True)
         describe = dynamics.action_features if self.traits.acts else dynamics.features
         with users_code(type(problem).__name__, not is_ours(problem)), jax.enable_x64(False):
-            found = jax.eval_shape(
-                lambda words: describe(dynamics.reset(words)), np.zeros(2, np.uint32)
-            )
+            found = jax.eval_shape(lambda: describe(dynamics.reset(jnp.zeros(2, jnp.uint32))))
         if found.shape[:-1] != ((problem.actions,) if self.traits.acts else ()) or not found.shape:
             wanted = "[actions, d]" if self.traits.acts else "[d]"
             raise InputError(f"the features have shape {list(found.shape)}, but must be {wanted}.")
@@ -81,9 +79,8 @@ class LinearValues(Experiment):
             self.check_unbroken("keeps a trace")
         if self.cuts_traces:
             with users_code(f"{name}.init", not is_ours(self.algorithm.learner)):
-                state = jax.eval_shape(
-                    lambda: self.algorithm.learner.init(jnp.zeros(self.features))
-                )
+                learner = self.algorithm.learner
+                state = jax.eval_shape(lambda: learner.init(jnp.zeros(self.features)))
             if not holds_trace(state):
                 raise InputError(
                     f"{name}'s trace would run on past the problem's time_limit, which only a "
@@ -120,10 +117,8 @@ class LinearValues(Experiment):
         notes = super().notes()
         if not is_ours(self.algorithm.learner) and self._draws_own_noise():
             notes.append(f"{self.algorithm.name} {OWN_NOISE}")
-        if (
-            isinstance(self.traits.optimizer, optax.GradientTransformation)
-            and self._keeps_weights()
-        ):
+        is_optax = isinstance(self.traits.optimizer, optax.GradientTransformation)
+        if is_optax and self._keeps_weights():
             notes.append(
                 "the optimizer keeps weights of its own, so multiplying its moves by the step size "
                 "is not the same as setting its learning rate. Set that rate, and a step size of 1."

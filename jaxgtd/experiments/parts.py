@@ -13,6 +13,7 @@ from jaxgtd.errors import Unavailable
 from jaxgtd.kernels.parameters import members
 from jaxgtd.problems.traits import ProblemTraits
 from jaxgtd.typing import Floats
+from jaxgtd.values import read_members
 
 AVERAGES = ("none", "weighted", "uniform", "tail")
 
@@ -101,4 +102,4 @@ class Task:
 
     @functools.cached_property
     def traits(self) -> ProblemTraits:
-        return ProblemTraits.of(self.problem)
+        return ProblemTraits(**read_members(ProblemTraits, self.problem))

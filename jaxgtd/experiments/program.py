@@ -14,7 +14,7 @@ from jaxgtd.algorithms.traces import cut_traces
 from jaxgtd.kernels import sparse
 from jaxgtd.kernels.averaging import Average, average_add, average_fold, average_init
 from jaxgtd.kernels.draws import random_words, take_row
-from jaxgtd.kernels.parameters import merge, with_fields
+from jaxgtd.kernels.parameters import members, merge, with_fields
 from jaxgtd.metrics.rewards import Episodes, Tally
 from jaxgtd.samplers import Sampler
 from jaxgtd.samplers.base import Source
@@ -179,7 +179,7 @@ class RunProgram:
 
     def schedule(self, setting: Setting, t: Array) -> tuple[Array, PyTree]:
         learner = merge(self.learner, setting.learner)
-        fields = {name: getattr(learner, name)(t) for name in self.scheduled}
+        fields = {name: members(learner)[name](t) for name in self.scheduled}
         return merge(self.step_size, setting.step_size)(t), fields
 
     def sample(
@@ -200,9 +200,8 @@ class RunProgram:
         run, (state, average, actor, tally, episodes) = self.context(tables, stream, setting), own
         if average is not None:
             weight = scheduled[0] if self.average == "weighted" else 1.0
-            state = sparse.map_sparse_weights(
-                functools.partial(sparse.added_to_sums, weight), state
-            )
+            with_point = functools.partial(sparse.added_to_sums, weight)
+            state = sparse.map_sparse_weights(with_point, state)
             point = () if self.step.is_sparse else self.step.vectors(run, state)
             average = average_add(average, point, weight)
         run = run.with_fields(scheduled[1])
@@ -210,9 +209,8 @@ class RunProgram:
         if self.cuts_traces:
             state = cut_traces(state, ended=outcome[1])
         tally = None if tally is None else tally.after(*outcome)
-        return Run(
-            state, average, actor, tally, None if episodes is None else episodes.after(*outcome)
-        )
+        episodes = None if episodes is None else episodes.after(*outcome)
+        return Run(state, average, actor, tally, episodes)
 
     def fold(self, own: Run) -> Run:
         state, average, actor, tally, episodes = own
@@ -220,9 +218,8 @@ class RunProgram:
             state = self.learner.kind.fold_sums(state)
         if tally is not None:
             tally = tally._replace(rewards=average_fold(tally.rewards))
-        return Run(
-            state, None if average is None else average_fold(average), actor, tally, episodes
-        )
+        average = None if average is None else average_fold(average)
+        return Run(state, average, actor, tally, episodes)
 
     def needs_refresh(self, own: Run) -> Array:
         weights = sparse.sparse_weights_in(own.learner)

@@ -76,10 +76,7 @@ def draws_own_noise(learner: Learner, features: int) -> bool:
     def step(state: PyTree, vector: Array, number: Array) -> PyTree:
         return learner.update(state, Transition(vector, number, number, vector, number), number)
 
-    vector, number = (
-        jax.ShapeDtypeStruct((features,), np.float32),
-        jax.ShapeDtypeStruct((), np.float32),
-    )
+    vector, number = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((features,), ()))
     try:
         state = jax.eval_shape(lambda weights: learner.init(weights), vector)
         return draws(jax.jit(step).trace(state, vector, number).lojax.jaxpr)

@@ -135,11 +135,8 @@ class UsersRecursion(Experiment):
 
     @cached_property
     def _untyped_step(self) -> RecursionStep:
-        source = (
-            None
-            if self.task.problem is None
-            else self.sampling.source(self.task.problem, self.dtype)
-        )
+        problem = self.task.problem
+        source = None if problem is None else self.sampling.source(problem, self.dtype)
         return RecursionStep(source, dataclasses.replace(self.sampling, hold=0.0), dtype=self.dtype)
 
     @cached_property
@@ -152,14 +149,12 @@ class UsersRecursion(Experiment):
         numbers, structure = split(self.algorithm.learner)
         tables = None
         if step.source is not None:
-            tables = step.source.tables(
-                [self.task.problem], [self.exact.chain()] if step.source.independent else []
-            )
+            chains = [self.exact.chain()] if step.source.independent else []
+            tables = step.source.tables([self.task.problem], chains)
 
         def context(words: Array, tables: PyTree, numbers: PyTree) -> Context:
-            return Context(
-                tables, Stream(words, jnp.int32(0), jnp.uint32(0)), merge(structure, numbers)
-            )
+            stream = Stream(words, jnp.int32(0), jnp.uint32(0))
+            return Context(tables, stream, merge(structure, numbers))
 
         def start(*given: PyTree) -> PyTree:
             return step.start(context(*given), jnp.zeros(()))[0]
@@ -169,6 +164,9 @@ class UsersRecursion(Experiment):
             first = {k: members(run.learner)[k](jnp.int32(0)) for k in self.algorithm.schedules}
             return step.update(run.with_fields(first), state, None, words, step_size)[0]
 
+        def estimated(state: PyTree, *given: PyTree) -> PyTree:
+            return step.estimate(context(*given), state)
+
         words = jax.ShapeDtypeStruct((2,), np.uint32)
         with self.precision():
             with users_code(f"{name}.init"):
@@ -177,13 +175,7 @@ class UsersRecursion(Experiment):
                 size = jax.ShapeDtypeStruct((), self.dtype)
                 advanced = jax.jit(advance).trace(words, started.out_info, size, tables, numbers)
             with users_code(f"{name}.estimate"):
-                estimate = jax.eval_shape(
-                    lambda state, *given: step.estimate(context(*given), state),
-                    started.out_info,
-                    words,
-                    tables,
-                    numbers,
-                )
+                estimate = jax.eval_shape(estimated, started.out_info, words, tables, numbers)
         init, update = started.lojax.jaxpr, advanced.lojax.jaxpr
         reads_size = any(depending_on(update, [update.invars[1 + len(init.outvars)]]))
         return _Traced(estimate, shared_noise(init, update), reads_size, _promoted(init, update))
@@ -204,9 +196,7 @@ class UsersRecursion(Experiment):
 
     def check(self) -> None:
         name = self.algorithm.name
-        has_field = "sampler" in {
-            field.name for field in dataclasses.fields(self.algorithm.learner)
-        }
+        has_field = "sampler" in members(self.algorithm.learner)
         if self.task.problem is not None and not has_field:
             raise InputError(
                 f"there is a [problem], but {name} has no field named sampler to receive it."
@@ -254,19 +244,15 @@ class UsersRecursion(Experiment):
             return super().given_fixed_point
         with jax.enable_x64(True), users_code(name):
             recursion = self._on_host
-            found = (
-                recursion.fixed_point()
-                if callable(recursion.fixed_point)
-                else recursion.fixed_point
-            )
+            stated = recursion.fixed_point
+            found = stated() if callable(stated) else stated
         if found is None:
             return None
         wanted = jax.tree.leaves(self._traced.estimate)
         tree: PyTree = jax.tree.structure(self._traced.estimate)
         try:
             leaves = [
-                arrays.finite(name, arrays.numeric(name, leaf))
-                for leaf in tree.flatten_up_to(found)
+                arrays.finite(name, arrays.numeric(name, x)) for x in tree.flatten_up_to(found)
             ]
         except (ValueError, TypeError) as error:
             if isinstance(error, InputError):

@@ -47,6 +47,5 @@ def snapshot(step: Step, run: Run, vectors: PyTree, skipped: list[Array] | None 
     """
     weights, *second = _estimates(run, vectors, skipped)
     state, _, _, tally, episodes = _widened(run)
-    return Snapshot(
-        weights, second[0] if second else None, tally, episodes, step.shown_state(state)
-    )
+    auxiliary = second[0] if second else None
+    return Snapshot(weights, auxiliary, tally, episodes, step.shown_state(state))

@@ -40,9 +40,8 @@ def _in_ball(axes: Array, curvatures: Array, radius: Array, slopes: Array) -> Ar
     # No coordinate of the maximiser exceeds R, so this μ is at or below the root, from where
     # Newton's method on 1/‖y‖ rises to it without overshooting.
     shift = jnp.max(jnp.abs(turned) / radius - floor, initial=0)
-    shift, _, _ = lax.while_loop(
-        is_outside, newton_step, (shift, squared_norm(shift), jnp.int32(0))
-    )
+    first = shift, squared_norm(shift), jnp.int32(0)
+    shift, _, _ = lax.while_loop(is_outside, newton_step, first)
     return (jnp.sum(turned * (turned / (floor + shift))) + shift * radius * radius) / 2
 
 

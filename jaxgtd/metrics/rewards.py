@@ -53,9 +53,8 @@ class Episodes(NamedTuple):
             for log, value in ((self.returns, earned), (self.lengths, age))
         )
         count = jnp.minimum(self.ended + ended, self.returns.size - 1)
-        return Episodes(
-            returns, lengths, count, jnp.where(ended, 0, earned), jnp.where(ended, 0, age)
-        )
+        earned, age = jnp.where(ended, 0, earned), jnp.where(ended, 0, age)
+        return Episodes(returns, lengths, count, earned, age)
 
 
 def _reward_per_step(run: Snapshot) -> Array:

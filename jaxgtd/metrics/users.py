@@ -59,9 +59,8 @@ class Metric:
 
     def measure(self, subject: Subject) -> "UsersMeasure":
         solution = subject.exact.metric_solution()
-        return UsersMeasure(
-            self, lambda state, weights: self.compute(state, solution), (self.name, solution)
-        )
+        depends_on = self.name, solution
+        return UsersMeasure(self, lambda state, _: self.compute(state, solution), depends_on)
 
 
 @dataclass(frozen=True)

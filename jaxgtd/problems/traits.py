@@ -7,15 +7,17 @@ from jax import Array
 
 from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.typing import Floats, PyTree
-from jaxgtd.values import read_members
 
 
 @dataclass(frozen=True)
-class Policies:
-    """An environment's own functions from a state to [A] probabilities."""
+class EnvironmentTraits:
+    """The optional members of an `Environment` that a step reads."""
 
+    episodic: bool = True
+    time_limit: int = 0
     behaviour: Callable[[PyTree], Array] | None = None
     target: Callable[[PyTree], Array] | None = None
+    action_features: Callable[[PyTree], Array] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,3 @@ class ProblemTraits:
     terminal_hint: str = ""
     discretise: Callable[[], FiniteProblem | Mapping[str, PyTree]] | None = None
     ergodicity: Callable[[], tuple[float, float]] | None = None
-
-    @classmethod
-    def of(cls, problem: object) -> "ProblemTraits":
-        return cls(**read_members(cls, problem))

@@ -142,9 +142,8 @@ class ControlSample(NamedTuple):
 
     def transition(self, agent: Agent) -> Transition:
         ahead = agent.looks_ahead_to(self.options, self.behaviour, self.next_action)
-        return Transition(
-            self.features, self.reward, self.discount, ahead, jnp.ones_like(self.reward)
-        )
+        ratio = jnp.ones_like(self.reward)
+        return Transition(self.features, self.reward, self.discount, ahead, ratio)
 
 
 @dataclass(frozen=True)

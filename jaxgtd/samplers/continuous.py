@@ -17,11 +17,12 @@ from jaxgtd.kernels.transition import Vector
 from jaxgtd.problems import Environment, Problem
 from jaxgtd.problems.arrays import narrowed
 from jaxgtd.problems.sampler import Sampler
-from jaxgtd.problems.traits import ProblemTraits
+from jaxgtd.problems.traits import EnvironmentTraits
 from jaxgtd.samplers.acting import BehaviourSampler
 from jaxgtd.samplers.base import STATIC, Source, choose
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.typing import PyTree
+from jaxgtd.values import read_members
 
 
 def _key(words: Array) -> Array:
@@ -39,16 +40,16 @@ class ContinuousDynamics:
     words_each = 2
 
     @cached_property
-    def _traits(self) -> ProblemTraits:
-        return ProblemTraits.of(self.environment)
+    def _own(self) -> EnvironmentTraits:
+        return EnvironmentTraits(**read_members(EnvironmentTraits, self.environment))
 
     @property
     def episodic(self) -> bool:
-        return bool(self._traits.episodic or self.time_limit)
+        return bool(self._own.episodic or self.time_limit)
 
     @property
     def time_limit(self) -> int:
-        return int(self._traits.time_limit)
+        return int(self._own.time_limit)
 
     def _cast(self, state: PyTree) -> PyTree:
         def cast(leaf: PyTree) -> Array:
@@ -75,10 +76,8 @@ class ContinuousDynamics:
     def _as_given(self, features: Vector) -> Vector:
         if not isinstance(features, SparseFeatures):
             return jnp.asarray(features, self.dtype)
-        indices, values = (
-            jnp.asarray(features.indices, jnp.int32),
-            jnp.asarray(features.values, self.dtype),
-        )
+        indices = jnp.asarray(features.indices, jnp.int32)
+        values = jnp.asarray(features.values, self.dtype)
         features = replace(features, indices=indices, values=values)
         return features if self.sparse else features.dense()
 
@@ -86,22 +85,22 @@ class ContinuousDynamics:
         return self._as_given(self.environment.features(state))
 
     def action_features(self, state: PyTree) -> Vector:
-        if hasattr(self.environment, "action_features"):
-            return self._as_given(self.environment.action_features(state))
+        if self._own.action_features is not None:
+            return self._as_given(self._own.action_features(state))
         return action_blocks(self.features(state), self.environment.actions)
 
     def allowed(self, state: PyTree) -> None:
         return None
 
     def behaviour(self, state: PyTree) -> Array:
-        if hasattr(self.environment, "behaviour"):
-            return jnp.asarray(self.environment.behaviour(state), self.dtype)
+        if self._own.behaviour is not None:
+            return jnp.asarray(self._own.behaviour(state), self.dtype)
         return jnp.full(self.environment.actions, 1 / self.environment.actions, self.dtype)
 
     def ratio(self, state: PyTree, action: Array) -> Array:
-        if not hasattr(self.environment, "target"):
+        if self._own.target is None:
             return jnp.ones((), self.dtype)
-        target = jnp.asarray(self.environment.target(state), self.dtype)
+        target = jnp.asarray(self._own.target(state), self.dtype)
         return take_row(target, action) / take_row(self.behaviour(state), action)
 
 

@@ -71,9 +71,8 @@ class FiniteSource(Source):
                 columns += [table.action] if control else []
             else:
                 entries.append((index, states + np.arange(problem.states), problem.initial))
-                distribution = (
-                    len(problems) + (states + table.state) * self.actions + table.action * control
-                )
+                pair = (states + table.state) * self.actions + table.action * control
+                distribution = len(problems) + pair
                 chances = table.probability if control else problem.edge_chances(problem.behaviour)
                 entries.append((distribution, numbers, chances))
             links.append(np.column_stack(columns))

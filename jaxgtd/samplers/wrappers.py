@@ -85,6 +85,5 @@ class Replay(Wrapper):
         filled = jnp.minimum(filled + 1, self.capacity)
         pick = uniform_index(words[-1], filled)
         following = jnp.where(cursor + 1 == self.capacity, 0, cursor + 1)
-        return (inner, pool, following, filled), jax.tree.map(
-            lambda rows: take_row(rows, pick), pool
-        )
+        drawn = jax.tree.map(lambda rows: take_row(rows, pick), pool)
+        return (inner, pool, following, filled), drawn

@@ -18,7 +18,7 @@ from jaxgtd.sweeps.exact import predictions, solutions
 from jaxgtd.sweeps.execution.cluster import Cluster, connected
 from jaxgtd.sweeps.execution.devices import find_devices, on_host, stranded_plugin, thread_count
 from jaxgtd.sweeps.execution.resuming import resumed
-from jaxgtd.sweeps.execution.stores import InMemory, OnDisk, Progress, ResultStore
+from jaxgtd.sweeps.execution.stores import InMemory, OnDisk, Progress
 from jaxgtd.sweeps.execution.work import CheckedSweep, Overlays, RunOptions, Work, check_free_bytes
 from jaxgtd.sweeps.execution.workers import LocalWorkers
 from jaxgtd.sweeps.planning.blocks import Machines, SeedRange, cut_into_blocks
@@ -55,9 +55,7 @@ def check_sweep(
         for group in groups:
             with group.precision():
                 group.bytes_per_run(0)  # traces the step and the metrics, which checks them
-                notes += [
-                    plan.note(group.first, text, ["algorithm"]) for text in group.grid.notes()
-                ]
+                notes += [plan.note(group.first, x, ["algorithm"]) for x in group.grid.notes()]
     notes += [*recording.notes, *rounding_notes(plan)]
     if options.device is None and devices[0].platform == "cpu" and (text := stranded_plugin()):
         notes.append(Note(text))
@@ -74,10 +72,8 @@ def plan_work(sweep: CheckedSweep, workers: Workers | None = None) -> Work:
         done, ranges, steps = resumed(sweep, sweep.stored, options.folder)
         if steps != plan.steps:
             notes.append(Note("the earlier checkpoints are those that the folder already holds."))
-        plan, requested = (
-            replace(plan, steps=steps),
-            [each.engine for each in ranges[: len(groups)]],
-        )
+        plan = replace(plan, steps=steps)
+        requested = [each.engine for each in ranges[: len(groups)]]
     with located(plan.description.origin):
         if seeds := range(done, plan.description.seeds):
             machines = Machines(sweep.devices, workers.processes)
@@ -131,9 +127,7 @@ def execute(
         shard, shards = options.shard or (0, 1)
         jobs = work.jobs[shard::shards]
         progress = Progress(jobs, options.progress)
-        store: ResultStore = (
-            OnDisk(folder, record, work, progress) if folder else InMemory(work, progress)
-        )
+        store = OnDisk(folder, record, work, progress) if folder else InMemory(work, progress)
         progress.console.print(work.headline(workers.description))
         for note in work.notes:
             warnings.warn(note, SweepWarning, stacklevel=4)

@@ -22,7 +22,7 @@ def check_algorithm(learner: Learner | type, *, engines: Sequence[str] = ("xla",
     # Imported here, so that testing the rate of plain arrays does not load JAX.
     from jaxgtd.testing import contract
 
-    if hasattr(learner, "step") and not hasattr(learner, "update"):
+    if isinstance(learner, Recursion) and not isinstance(learner, Learner):
         return check_recursion(learner, engines=engines)
     contract.check_learner(learner, engines)
 

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxgtd.algorithms.protocols import Learner
+from jaxgtd.algorithms.traits import Traits
 from jaxgtd.api.run import run
 from jaxgtd.errors import SweepWarning
 from jaxgtd.experiments.base import Experiment
@@ -20,6 +21,7 @@ from jaxgtd.experiments.randomness import OWN_NOISE, draws_own_noise
 from jaxgtd.experiments.recursion import SAME_NOISE
 from jaxgtd.kernels.parameters import merge, split, with_fields
 from jaxgtd.samplers import make_sampler
+from jaxgtd.sweeps.config.construct import parameters
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.sweeps.driver import check_sweep
 from jaxgtd.sweeps.execution.work import RunOptions
@@ -82,9 +84,8 @@ def _check_steps(learner: Learner, samples: PyTree) -> None:
         nonlocal traces
         traces += 1
         traced = merge(structure, numbers)
-        state, _ = jax.lax.scan(
-            lambda s, x: (traced.update(s, x, size), None), traced.init(start), samples
-        )
+        first = traced.init(start)
+        state, _ = jax.lax.scan(lambda s, x: (traced.update(s, x, size), None), first, samples)
         return traced.estimate(state)
 
     numbers, structure = split(learner)
@@ -111,13 +112,12 @@ def _check_engines(subject: object, sweep: dict[str, object], engines: Sequence[
 
 def check_learner(learner: Any, engines: Sequence[str]) -> None:
     learner = learner() if inspect.isclass(learner) else learner
-    problem = _SADDLE if getattr(learner, "solves_saddles", False) else _GARNET
+    problem = _SADDLE if Traits.of(learner).solves_saddles else _GARNET
     with jax.enable_x64(False):
         assert not draws_own_noise(learner, _FEATURES), f"{type(learner).__name__} {OWN_NOISE}"
         _check_steps(learner, _samples(problem is _SADDLE))
-    _check_engines(
-        learner, {"problem": problem, "algorithm": learner, "step_size": _STEP_SIZES[1]}, engines
-    )
+    sweep = {"problem": problem, "algorithm": learner, "step_size": _STEP_SIZES[1]}
+    _check_engines(learner, sweep, engines)
 
 
 def _check_purity(experiment: Experiment) -> None:
@@ -140,7 +140,7 @@ def _check_purity(experiment: Experiment) -> None:
 
 def check_recursion(recursion: Any, problem: object, engines: Sequence[str]) -> None:
     sweep = {"steps": _STEPS, "recursion": recursion, "step_size": _STEP_SIZES[1]}
-    if problem is not None or "sampler" in getattr(recursion, "__dataclass_fields__", ()):
+    if problem is not None or "sampler" in parameters(recursion):
         sweep["problem"] = _GARNET if problem is None else problem
     with _clause(recursion, "be a recursion"):
         checked = check_sweep(sweep | {"metrics": ["weights"]}, RunOptions(device="cpu"))

@@ -149,11 +149,8 @@ def _pooled(ratios: Sample) -> tuple[Sample, Floats]:
 def _against_pooled(sample: Sample, exact: Floats, slack: Floats, risks: Risks) -> tuple[str, str]:
     """Judge the mean of error / prediction. `slack` is how far rounding and luck can move each."""
     for decades, share in _POOLED_DECADES.items():
-        used = (
-            (sample.steps > 0)
-            & (sample.steps >= sample.steps[-1] / 10**decades)
-            & (exact > 4 * slack)
-        )
+        is_late = (sample.steps > 0) & (sample.steps >= sample.steps[-1] / 10**decades)
+        used = is_late & (exact > 4 * slack)
         if used.sum() < 2:
             continue
         ratios, weights = _pooled(sample.over(exact).select(used))
@@ -203,9 +200,8 @@ def _against_curve(sample: Sample, exact: Floats, risks: Risks) -> tuple[str, st
     # Once rounding is all that is left of the error, more seeds would show nothing more.
     widths = np.nan_to_num(widths[np.abs(exact) > rounding], nan=np.inf)
     if len(widths) and (width := max(np.median(widths), widths[-1])) > WIDEST:
-        needed = more_seeds(
-            sample.seeds, min(1.5 * width / WIDEST, np.sqrt(1024 / sample.seeds + 9))
-        )
+        shrink = min(1.5 * width / WIDEST, np.sqrt(1024 / sample.seeds + 9))
+        needed = more_seeds(sample.seeds, shrink)
         return INCONCLUSIVE, (
             f"With {sample.seeds:,} seeds the {band} over {span} is ±{width:.0%} wide, and it must"
             f" be within ±{WIDEST:.0%} to show anything. About {needed:,.0f} seeds would decide."

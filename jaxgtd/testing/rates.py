@@ -1,6 +1,7 @@
 """The assertion that an error falls at a stated rate."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from numpy.typing import ArrayLike
 
@@ -45,15 +46,8 @@ def assert_rate(
             window.
     """
     __tracebackhide__ = True
-    judged = judge_rate(
-        errors,
-        steps=steps,
-        exponent=exponent,
-        at_most=at_most,
-        tolerance=tolerance,
-        window=window,
-        against=against,
-    )
+    claim: dict[str, Any] = {"exponent": exponent, "at_most": at_most, "tolerance": tolerance}
+    judged = judge_rate(errors, steps=steps, window=window, against=against, **claim)
     verdicts, reasons = (judged[name].values.ravel().tolist() for name in ("verdict", "reason"))
     cells = zip(labels_of(judged["verdict"]), verdicts, reasons, strict=True)
     require("The rate", list(cells))

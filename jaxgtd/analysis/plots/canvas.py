@@ -61,9 +61,8 @@ class Size:
         if isinstance(width, str):
             width = WIDTHS[choice("width", width, WIDTHS)]
         sides = {"width": width, "height": height}
-        return cls(
-            *(None if v is None else number(k, v, least=1.5, most=30) for k, v in sides.items())
-        )
+        inches = [None if v is None else number(k, v, least=1.5, most=30) for k, v in sides.items()]
+        return cls(*inches)
 
 
 def panels(count: int, size: Size, columns: int = 0, **sharing: Any) -> tuple[Figure, list[Axes]]:
@@ -124,23 +123,10 @@ def add_legend(figure: Figure, entries: Sequence[Artist], grow: bool = True) -> 
         figure.set_size_inches(width, height + 0.14 * lines + 0.1)
 
 
-def with_one_legend(figure: Figure) -> Figure:
-    """Put one legend under all the panels, with each label that any of them has."""
-    entries = {
-        label: handle
-        for ax in figure.axes
-        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
-    add_legend(figure, list(entries.values()))
-    return figure
-
-
 def dress(ax: Axes, log_x: bool, log_y: bool) -> None:
     """Give axes their scales, ticks and grid."""
-    for log, axis, set_scale in (
-        (log_x, ax.xaxis, ax.set_xscale),
-        (log_y, ax.yaxis, ax.set_yscale),
-    ):
+    sides = (log_x, ax.xaxis, ax.set_xscale), (log_y, ax.yaxis, ax.set_yscale)
+    for log, axis, set_scale in sides:
         if log:
             set_scale("log")
             mark_log(axis)

@@ -54,9 +54,7 @@ def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
             calm = [m.max() for m, c in means if not c.diverged and m[-1] < 1e3 * usual]
             high = min(high, 1e6 * usual, max(10 * usual, *calm) if calm else np.inf)
             high = max(high, *(mean.min() for mean, _ in means if frame.points), low)
-        elif high > 3 * usual and (
-            np.array([m[-1] < m[0] for m, _ in means]).any() or frame.points
-        ):
+        elif high > 3 * usual and (frame.points or any(m[-1] < m[0] for m, _ in means)):
             high = max(1.5 * usual, values[values <= 3 * usual].max())
     for curve in curves:
         for name, overlay in curve.overlays.items():
@@ -100,9 +98,8 @@ def draw_curves(
         if curve.diverged and len(lost := x[np.isinf(curve.mean[keep])]):
             lost = lost if frame.points else lost[:1]
             heights = [0.97 - 0.035 * (number % 8) if frame.points else 0.97] * len(lost)
-            ax.plot(
-                lost, heights, "x", color=colour, transform=ax.get_xaxis_transform(), markersize=4
-            )
+            along_top = ax.get_xaxis_transform()
+            ax.plot(lost, heights, "x", color=colour, transform=along_top, markersize=4)
         for name, overlay in curve.overlays.items():
             y = np.where((overlay > floor) & (overlay < HUGE), overlay, np.nan)[keep]
             look = _overlay_style(name, list(curve.overlays), len(x), crowded)
@@ -119,12 +116,8 @@ def _overlay_style(
     every = slice(None, None, -max(1, points // (7 if crowded else 14)))
     if name == EXACT:
         circles = {"marker": "o", "fillstyle": "none", "markeredgewidth": 0.7}
-        return {
-            "linestyle": "none",
-            "markevery": every,
-            "markersize": 2.5 if crowded else 4,
-            **circles,
-        }
+        size = 2.5 if crowded else 4
+        return {"linestyle": "none", "markevery": every, "markersize": size, **circles}
     if name in _OWN:
         return {"linestyle": ":", "linewidth": 1.0, "marker": "_" if points == 1 else ""}
     marker = "v<>1*"[[other for other in names if other not in _OWN].index(name) % 5]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.artist import Artist
 from matplotlib.figure import Figure
@@ -93,11 +94,10 @@ def save_figures(
     sheets = Sheets(Names(labels), canvas.Size.of(width, height))
     result = selected(in_order(result), select or {})
     names = chosen_metrics(result, metrics)
-    drawn = dict(
-        sheets.of_result(result, names)
-        if against is None
-        else sheets.against(result, names, against)
-    )
+    if against is None:
+        drawn = dict(sheets.of_result(result, names))
+    else:
+        drawn = dict(sheets.against(result, names, against))
     files = _file_names(drawn, format)
     with writing(folder):
         outputs = sweep_outputs(folder)
@@ -155,21 +155,11 @@ def power_laws(
             note += f" ± {max(rate.high - rate.exponent, 0.01):.2f}" if sample.seeds > 1 else ""
             note += " (bends)" if rate.bending else ""
         band, counts = np.array(mean_interval(sample)), (sample.diverged, sample.seeds)
-        curves.append(
-            Curve(
-                line.labels,
-                sample.steps,
-                band,
-                *counts,
-                sample.signed,
-                overlays=overlays,
-                note=note,
-            )
-        )
+        curve = Curve(line.labels, sample.steps, band, *counts, sample.signed)
+        curves.append(replace(curve, overlays=overlays, note=note))
     y = names.score(found.errors.name or "error", "final")
-    return curves, Frame(
-        names.quantity(found.name), y, True, is_logarithmic(curves), True, reward=True
-    )
+    x = names.quantity(found.name)
+    return curves, Frame(x, y, log_y=is_logarithmic(curves), points=True, reward=True)
 
 
 def _curves(result: xr.Dataset, errors: xr.DataArray) -> list[Curve]:
@@ -184,13 +174,12 @@ def _curves(result: xr.Dataset, errors: xr.DataArray) -> list[Curve]:
             overlays[literal(show(bound.attrs.get("long_name", name))) + vacuous] = bound
     curves = []
     for curve in curves_of(errors, skip_nan=True):
-        drawn = {k: np.broadcast_to(at(v, curve.index), curve.x.shape) for k, v in overlays.items()}
+        drawn = curve.under(overlays).overlays
         if EXACT in drawn and np.isfinite(drawn[EXACT][-1]):
             drawn.pop(ASYMPTOTE, None)
         if "diverged_at" in result:
-            curve = replace(
-                curve, diverged=int(np.count_nonzero(at(result["diverged_at"], curve.index)))
-            )
+            diverged = int(np.count_nonzero(at(result["diverged_at"], curve.index)))
+            curve = replace(curve, diverged=diverged)
         curves.append(replace(curve, overlays=drawn))
     return curves
 
@@ -214,7 +203,8 @@ class Sheets:
     size: canvas.Size
 
     def against(self, result: xr.Dataset, metrics: list[str], quantity: Against) -> Named:
-        name = quantity if isinstance(quantity, str) else getattr(quantity, "name", None) or "x"
+        name = quantity.name if isinstance(quantity, xr.DataArray | pd.Series) else quantity
+        name = name if isinstance(name, str) else "x"
         for metric in metrics:
             curves, frame = power_laws(result[metric], quantity, self.names)
             if curves:
@@ -227,9 +217,8 @@ class Sheets:
         for name, curves in found.items():
             yield name, self._curves(curves, frames[name], seeds)
         if ratios := [ratio for curve in found.get("squared_error", []) for ratio in _ratio(curve)]:
-            frame = frames["squared_error"]._replace(
-                y_label="error / prediction", log_y=True, level=1.0
-            )
+            label = "error / prediction"
+            frame = frames["squared_error"]._replace(y_label=label, log_y=True, level=1.0)
             yield "ratio_to_prediction", self._curves(ratios, frame, seeds)
         if leading := max(found, key=lambda name: len(found[name]), default=None):
             yield from self._comparisons(errors[leading], found[leading], frames[leading])
@@ -248,17 +237,14 @@ class Sheets:
             bests = [line.mean.min() for line in lines if np.isfinite(line.mean.min())]
             log_y = log and bool(not even or max(bests, default=0) > 5 * min(bests, default=0))
             positive = all(line.x[0] > 0 for line in lines)
-            over = Frame(
-                self.names.quantity(scale), score, positive, log_y, True, reward=frame.reward
-            )
+            x_label = self.names.quantity(scale)
+            over = Frame(x_label, score, positive, log_y, points=True, reward=frame.reward)
             yield "sensitivity", self._curves(lines, over, seeds)
         if ("case" in values or "algorithm" in values) and (swept or even):
             best = [best_of(group, criterion, frame.reward) for _, group in grouped(curves, scale)]
             linear = frame._replace(log_x=not even, log_y=log and not even)
-            yield (
-                "learning_curves",
-                self._curves([self._chosen(c, scale) for c in best], linear, seeds),
-            )
+            chosen = [self._chosen(curve, scale) for curve in best]
+            yield "learning_curves", self._curves(chosen, linear, seeds)
         if len(numeric) > 1:
             x, y = sorted(numeric, key=lambda name: (name not in SCALES, -len(values[name])))[:2]
             cells = [curve for curve in curves if x in curve.labels and y in curve.labels]
@@ -271,33 +257,26 @@ class Sheets:
 
     def _curves(self, curves: list[Curve], frame: Frame, seeds: int) -> Figure:
         groups, apart = split_into_panels(curves)
-        groups = [
-            (labels, spread(group, _MOST_CURVES)) for labels, group in spread(groups, _MOST_PANELS)
-        ]
+        groups = spread(groups, _MOST_PANELS)
+        groups = [(labels, spread(group, _MOST_CURVES)) for labels, group in groups]
         shown = [curve for _, group in groups for curve in group]
         styles, limits = Styles(shown, self.names, apart), drawing.y_limits(shown, frame)
         figure, axes = canvas.panels(len(groups), self.size, sharex=True, sharey=True)
         for ax, (_, group) in zip(axes, groups, strict=True):
             drawing.draw_curves(ax, group, styles, frame, limits)
-        x = np.concatenate(
-            [curve.x[np.isfinite(curve.mean) | (not curve.partial)] for curve in shown]
-        )
+        x = np.concatenate([c.x[np.isfinite(c.mean) | (not c.partial)] for c in shown])
         if (x := x[x > 0] if frame.log_x else x).size and np.ptp(x):
             margin = (x.max() / x.min()) ** 0.03 if frame.log_x else 0.03 * np.ptp(x)
-            ends = (
-                (x.min() / margin, x.max() * margin)
-                if frame.log_x
-                else (x.min() - margin, x.max() + margin)
-            )
-            axes[0].set_xlim(ends)
+            if frame.log_x:
+                axes[0].set_xlim(x.min() / margin, x.max() * margin)
+            else:
+                axes[0].set_xlim(x.min() - margin, x.max() + margin)
         titles = [self.names.cell(labels) for labels, _ in groups]
         canvas.label_panels(axes, titles, frame.x_label, frame.y_label)
         if styles.colour_bar is not None:
             drawing.add_colour_bar(axes, styles.colour_bar, self.names.quantity(styles.setting))
-        entries = [
-            *drawing.legend_of(shown, styles, seeds),
-            *_omitted(len(shown), len(curves), "curves"),
-        ]
+        entries = drawing.legend_of(shown, styles, seeds)
+        entries += _omitted(len(shown), len(curves), "curves")
         canvas.add_legend(figure, entries, grow=self.size.height is None)
         return figure
 
@@ -310,15 +289,13 @@ class Sheets:
         cells = [curve for _, group in shown for curve in group]
         scale, values = heat_maps.colour_scale(cells, criterion, log), values_of(cells)
         for ax, (_, group) in zip(axes, shown, strict=True):
-            heat_maps.draw_heat(
-                ax, group, {x: values[x], y: values[y]}, criterion, scale, self.names
-            )
+            grid = {x: values[x], y: values[y]}
+            heat_maps.draw_heat(ax, group, grid, criterion, scale, self.names)
         titles = [self.names.cell(labels) for labels, _ in shown]
         canvas.label_panels(axes, titles, self.names.quantity(x), self.names.quantity(y))
         drawing.add_colour_bar(axes, scale, heat_maps.bar_label(score, cells))
-        canvas.add_legend(
-            figure, _omitted(len(shown), len(groups), "maps"), self.size.height is None
-        )
+        omitted = _omitted(len(shown), len(groups), "maps")
+        canvas.add_legend(figure, omitted, grow=self.size.height is None)
         return figure
 
 

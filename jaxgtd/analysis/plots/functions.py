@@ -48,6 +48,7 @@ from jaxgtd.errors import InputError, suggestion
 from jaxgtd.values import number
 
 _MOST_CURVES = 200
+_DOTS: dict[str, Any] = {"marker": ".", "markersize": 2.5, "linestyle": "none"}
 
 Labelling = Mapping[Any, str] | None
 _Arguments = ParamSpec("_Arguments")
@@ -102,15 +103,7 @@ def plot_curves(
     if is_time(against):
         errors = as_errors(errors, steps)
         overlays = {name: as_reference(curve, errors, name) for name, curve in named.items()}
-        curves = [
-            replace(
-                c,
-                overlays={
-                    k: np.broadcast_to(at(v, c.index), c.x.shape) for k, v in overlays.items()
-                },
-            )
-            for c in _curves(errors)
-        ]
+        curves = [curve.under(overlays) for curve in _curves(errors)]
         frame = frame_over_time(errors, curves, names)
     else:
         curves, frame = power_laws(errors, against, names, steps, named)
@@ -164,14 +157,10 @@ def plot_sensitivity(
     (errors, scale), names = with_scales(errors, steps, scales), Names(labels)
     check_criterion(criterion)
     curves, reward = _curves(errors), is_reward(errors)
-    lines, score = (
-        sensitivity_curves(curves, scale, criterion),
-        names.score(errors.name or "error", criterion),
-    )
-    log_x, log_y = (
-        all(line.x[0] > 0 for line in lines),
-        log and not reward and is_logarithmic(curves),
-    )
+    lines = sensitivity_curves(curves, scale, criterion)
+    score = names.score(errors.name or "error", criterion)
+    log_x = all(line.x[0] > 0 for line in lines)
+    log_y = log and not reward and is_logarithmic(curves)
     frame = Frame(names.quantity(scale), score, log_x, log_y, points=True, reward=reward)
     return _draw(ax, lines, frame, names, label)
 
@@ -211,9 +200,8 @@ def plot_heat_map(
             f" others, such as {describe(groups[0][0])}."
         )
     ax = ax or _new_axes()
-    scale = heat_maps.colour_scale(
-        curves, criterion, not is_reward(errors) and is_logarithmic(curves)
-    )
+    log = not is_reward(errors) and is_logarithmic(curves)
+    scale = heat_maps.colour_scale(curves, criterion, log)
     heat_maps.draw_heat(ax, curves, {x: values[x], y: values[y]}, criterion, scale, names)
     ax.set(xlabel=names.quantity(x), ylabel=names.quantity(y))
     score = names.score(errors.name or "error", criterion)
@@ -252,28 +240,19 @@ def plot_qq(
         titles = map(names.cell, labels_of(weights.isel(feature=0, drop=True)))
         shown = {title: scores[:, 0] for title, scores in zip(titles, cells, strict=True)}
     ax, seeds = ax or _new_axes(), weights.sizes["seed"]
-    ranks = np.unique(np.round(np.sin(np.linspace(0, np.pi / 2, 300)) ** 2 * (seeds - 1))).astype(
-        int
-    )
+    levels = np.sin(np.linspace(0, np.pi / 2, 300)) ** 2  # closer together in the tails
+    ranks = np.unique(np.round(levels * (seeds - 1))).astype(int)
     # The k-th smallest of n uniform numbers has a beta distribution.
-    low, normal, high = (
-        ndtri(betaincinv(ranks + 1, seeds - ranks, p)) for p in (0.025, 0.5, 0.975)
-    )
+    low, normal, high = ndtri(betaincinv(ranks + 1, seeds - ranks, [[0.025], [0.5], [0.975]]))
     canvas.dress(ax, False, False)
     ax.fill_between(normal, low, high, color="0.85", linewidth=0)
     entries: list[Artist] = []
     for (title, scores), colour in zip(shown.items(), COLOURS, strict=False):
-        style: dict[str, Any] = {
-            "color": colour,
-            "marker": ".",
-            "markersize": 2.5,
-            "linestyle": "none",
-        }
+        style = {"color": colour, **_DOTS}
         ax.plot(normal, np.sort(scores)[ranks], **style)
         entries.append(handle(title, **style))
-    ax.set(
-        xlabel="quantile of a normal distribution", ylabel="quantile of the standardised weights"
-    )
+    ax.set_xlabel("quantile of a normal distribution")
+    ax.set_ylabel("quantile of the standardised weights")
     _legend(ax, [*entries, Patch(color="0.85", label="95% range if normal")])
     return ax
 
@@ -308,9 +287,8 @@ def _draw(
         )
     ax = ax or _new_axes()
     if label is not None:
-        curves = [
-            replace(c, note=", ".join(filter(None, (literal(show(label)), c.note)))) for c in curves
-        ]
+        text = literal(show(label))
+        curves = [replace(c, note=", ".join(filter(None, (text, c.note)))) for c in curves]
     styles = Styles(curves, names, first=sum(line.get_label() == drawing.MEAN for line in ax.lines))
     limits = drawing.y_limits(curves, frame)
     if ax.has_data():

@@ -58,10 +58,8 @@ def draw_heat(
         if roomy or (curve.diverged and len(curves) <= 400):
             ax.text(column, row, text, ha="center", va="center", size=FONT - 2, color=ink)
     ax.pcolormesh(np.arange(len(columns) + 1) - 0.5, np.arange(len(rows) + 1) - 0.5, image)
-    for axis, values, most in (
-        (ax.xaxis, columns, max(2, int(width / 0.45))),
-        (ax.yaxis, rows, max(2, int(height / 0.2))),
-    ):
+    across, down = max(2, int(width / 0.45)), max(2, int(height / 0.2))
+    for axis, values, most in ((ax.xaxis, columns, across), (ax.yaxis, rows, down)):
         ticks = range(0, len(values), -(-len(values) // most))
         texts = [f"{v:.3g}" if isinstance(v, float) else names.value(v) for v in values]
         axis.set_ticks(ticks, [wrapped(texts[tick], 10) for tick in ticks])

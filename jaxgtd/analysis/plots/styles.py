@@ -48,10 +48,8 @@ def _dash(number: int) -> dict[str, Any]:
 def _nth(number: int) -> dict[str, Any]:
     """The first 28 differ in colour or dashes, and the later ones in their markers."""
     turn = number // (len(COLOURS) * len(_DASHES))
-    return {
-        "color": COLOURS[number % len(COLOURS)],
-        **_dash(number % len(_DASHES) + turn * len(_DASHES)),
-    }
+    dash = _dash(number % len(_DASHES) + turn * len(_DASHES))
+    return {"color": COLOURS[number % len(COLOURS)], **dash}
 
 
 def colour_setting(curves: Sequence[Curve]) -> str | None:
@@ -78,9 +76,8 @@ class Styles:
         values: list[Any] = values_of(curves).get(self.setting or "", [])
         ordered = bool(values) and all(map(is_number, values))
         # Where each curve can have its own entry, a legend of two parts would be a puzzle.
-        self.names_each = not apart and (
-            len(kinds) == len(curves) or (len(kinds) == 1 and (not ordered or len(curves) <= 3))
-        )
+        are_few = len(kinds) == 1 and (not ordered or len(curves) <= 3)
+        self.names_each = not apart and (len(kinds) == len(curves) or are_few)
         if self.names_each:
             for number, curve in enumerate(curves, first):
                 self._styles[self._key(curve)] = _nth(number)
@@ -101,17 +98,13 @@ class Styles:
         if not ordered and dashes_are_free:
             return {value: _nth(number) for number, value in enumerate(values)}
         if len(values) <= (3 if ordered else len(COLOURS)):
-            return {
-                value: {"color": colour} for value, colour in zip(values, COLOURS, strict=False)
-            }
+            return {k: {"color": colour} for k, colour in zip(values, COLOURS, strict=False)}
         shades = np.linspace(0, 1, len(values))
         if ordered and len(values) > _LISTED_NUMBERS:
             wide = values[0] > 0 and values[-1] > 4 * np.median(values)
             norm = (LogNorm if wide else Normalize)(values[0], values[-1])
             self.colour_bar, shades = ScalarMappable(norm, _ORDERED), np.asarray(norm(values))
-        return {
-            value: {"color": _ORDERED(shade)} for value, shade in zip(values, shades, strict=True)
-        }
+        return {k: {"color": _ORDERED(shade)} for k, shade in zip(values, shades, strict=True)}
 
     def _entry(self, curve: Curve) -> str:
         parts = [self.names.cell(curve.labels), curve.note]

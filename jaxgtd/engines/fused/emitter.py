@@ -121,15 +121,11 @@ class Emitter:
         key = memory.space, words, offset
         if key not in self.names:
             vector, first = self.value(offset), code.address(place.pointer, place.column, words)
-            lanes, stride = (
-                code.lanes if offset.depends & self.in_lanes else 1,
-                place.stride * words,
-            )
+            lanes = code.lanes if offset.depends & self.in_lanes else 1
+            stride = place.stride * words
             if lanes > 1 and stride > 1:  # one product for all lanes
-                vector, stride = (
-                    code.let(f"mul {code.vector(INT)} {vector}, splat (i32 {stride})"),
-                    1,
-                )
+                vector = code.let(f"mul {code.vector(INT)} {vector}, splat (i32 {stride})")
+                stride = 1
             bases = []
             for lane in range(lanes):
                 index = code.let(f"zext i32 {code.lane(INT, vector, lane)} to i64")
@@ -152,9 +148,8 @@ class Emitter:
         if len(bases) == 1:
             return self._load(node.kind, memory, distance, bases[0])
         if not common:
-            return self._gathered(
-                node.kind, [self.address(memory, distance, base) for base in bases]
-            )
+            addresses = [self.address(memory, distance, base) for base in bases]
+            return self._gathered(node.kind, addresses)
         piece, column = divmod(distance, PIECE)
         rows = (self.address(memory, piece * PIECE, base) for base in bases)
         return self._column(node.kind, (memory, node.args[0], piece), rows, column)
@@ -190,16 +185,11 @@ class Emitter:
             entry, block = applied("urem", element, length), applied("udiv", element, length)
         places = code.let(f"add {vector} {applied('mul', entry, code.lanes * blocks)}, {block}")
         first = self.address(memory, 0)
-        self.names[key] = [
-            code.address(
-                code.address(
-                    first, code.let(f"zext i32 {code.lane(INT, places, lane)} to i64"), words
-                ),
-                shift + lane * blocks,
-                words,
-            )
-            for lane in range(code.lanes)
-        ]
+        self.names[key] = []
+        for lane in range(code.lanes):
+            index = code.let(f"zext i32 {code.lane(INT, places, lane)} to i64")
+            row = code.address(first, index, words)
+            self.names[key].append(code.address(row, shift + lane * blocks, words))
         return self.names[key]
 
     def _read_interleaved(self, node: Node, read: Read) -> str:
@@ -250,9 +240,8 @@ class Emitter:
         elif adds:
             old = self._gathered(kind, addresses)
         if adds:
-            value = code.let(
-                f"{'fadd' if is_float(kind) else 'add'} {code.vector(kind)} {old}, {value}"
-            )
+            instruction = "fadd" if is_float(kind) else "add"
+            value = code.let(f"{instruction} {code.vector(kind)} {old}, {value}")
         if len(addresses) == 1:
             target = f"ptr {addresses[0]}, align {self._alignment(kind)}"
             code.do(f"store {self._volatile}{code.vector(kind)} {value}, {target}")

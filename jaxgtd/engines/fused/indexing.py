@@ -90,10 +90,8 @@ def _write(
     for positions in itertools.product(*choices):
         hits = [s.equals(p) for s, p in zip(starts, positions, strict=True) if isinstance(s, Node)]
         hit = functools.reduce(operator.and_, hits, mask)
-        window = (
-            *(slice(p, p + size) for p, size in zip(positions, update.shape, strict=True)),
-            ...,
-        )
+        ends = map(operator.add, positions, update.shape)
+        window = (*map(slice, positions, ends), ...)
         result[window] = each(functools.partial(where, hit), update, result[window])
     return result
 

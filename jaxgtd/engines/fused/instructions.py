@@ -141,9 +141,8 @@ class Code:
         self.do(f"br label %{end}.latch")
         self.label(f"{end}.latch")
         self.do(f"%{following} = add nsw i64 %{index}, 1")
-        self.do(
-            f"br i1 {self.let(f'icmp slt i64 %{following}, {stop}')}, label %{head}, label %{end}"
-        )
+        again = self.let(f"icmp slt i64 %{following}, {stop}")
+        self.do(f"br i1 {again}, label %{head}, label %{end}")
         self.label(end)
 
     @contextmanager
@@ -156,10 +155,8 @@ class Code:
         with self.loop(first, last) as period:
             low = self.let(f"mul i64 {period}, {length}")
             high = self.let(f"add i64 {low}, {length}")
-            yield (
-                self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", start)),
-                self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", stop)),
-            )
+            begin = self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", start))
+            yield begin, self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", stop))
 
     def is_multiple(self, value: str, of: int) -> str:
         return self.let(f"icmp eq i64 {self.let(f'urem i64 {value}, {of}')}, 0")
@@ -197,9 +194,8 @@ class Code:
     def from_lanes(self, kind: Kind, scalars: Iterable[str]) -> str:
         vector, result = self.vector(kind), "poison"
         for lane, scalar in enumerate(scalars):
-            result = self.let(
-                f"insertelement {vector} {result}, {SCALARS[kind]} {scalar}, i32 {lane}"
-            )
+            element = f"{SCALARS[kind]} {scalar}"
+            result = self.let(f"insertelement {vector} {result}, {element}, i32 {lane}")
         return result
 
     def any_lane(self, mask: str) -> str:

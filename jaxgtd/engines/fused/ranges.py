@@ -42,11 +42,9 @@ def range_of(op: str, kind: np.dtype[Any], args: Any, detail: Any) -> Range:
     half = 1 << (8 * kind.itemsize - 1)
     least, most = (-half, half - 1) if kind.kind == "i" else (0, 2 * half - 1)
     ends = _ends(op, args, detail)
-    return (
-        (min(ends), max(ends))
-        if ends and least <= min(ends) and max(ends) <= most
-        else (least, most)
-    )
+    if ends and least <= min(ends) and max(ends) <= most:
+        return min(ends), max(ends)
+    return least, most
 
 
 def decided(op: str, left: Range, right: Range) -> bool | None:

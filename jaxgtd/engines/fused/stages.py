@@ -148,6 +148,5 @@ def lower(traced: Traced) -> Stages:
         return stores
 
     step = lowered(traced.noise, traced.step)
-    return Stages(
-        memories, lowered(traced.schedule), step, lowered(traced.fold), _refresh(traced, memories)
-    )
+    schedule, fold = lowered(traced.schedule), lowered(traced.fold)
+    return Stages(memories, schedule, step, fold, _refresh(traced, memories))

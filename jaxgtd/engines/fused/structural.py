@@ -70,9 +70,8 @@ def _slice(
     steps = strides or [1] * len(x.shape)
     if isinstance(x, View):
         sizes = [len(span) for span in map(range, start_indices, limit_indices, steps)]
-        return x.window(start_indices, sizes).but(
-            strides=tuple(map(operator.mul, x.strides, steps))
-        )
+        spacing = tuple(map(operator.mul, x.strides, steps))
+        return x.window(start_indices, sizes).but(strides=spacing)
     return x[(*map(slice, start_indices, limit_indices, steps), ...)]
 
 

@@ -47,10 +47,8 @@ class Coordinates:
             self.numbers, self.structure = split(with_fields(learner, radius=_FAR))
             self._learner = with_fields(learner, radius=math.inf)
         self._first = learner.init(jnp.asarray(experiment.initial_weights))
-        self._floats = [
-            jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
-            for leaf in jax.tree.leaves(self._first)
-        ]
+        kinds = map(jnp.result_type, jax.tree.leaves(self._first))
+        self._floats = [jnp.issubdtype(kind, jnp.floating) for kind in kinds]
         self._order = np.arange(sum(map(np.size, self._float_leaves(self._first))))
         estimate = jax.jit(lambda state: learner.estimate(state)).trace(self._first).lojax.jaxpr
         # Numbering the state's entries shows which of them the estimate is.
@@ -88,9 +86,8 @@ class Coordinates:
 
         update = jax.jit(moved).trace(self._first, np.float64(1), sample).lojax.jaxpr
         in_step = degree_in(update, [*[False] * len(self._floats), True])
-        return Form(
-            degree_in(update, self._floats) <= 1, in_step, degree_in(update, self._counts) > 0
-        )
+        is_affine = degree_in(update, self._floats) <= 1
+        return Form(is_affine, in_step, degree_in(update, self._counts) > 0)
 
     def change(self, numbers: Numbers, z: Array, sample: PyTree, size: ArrayLike) -> Array:
         """Return z' − z, as the runs compute it."""

@@ -56,9 +56,8 @@ def _fixed_limit(derivatives: Derivatives, samples: FixedSamples, weights: Float
 
     def mean_at(z: Floats) -> tuple[Floats, Floats]:
         slopes, terms = derivatives.expanded(z, drawn.rows)
-        return np.tensordot(drawn.distribution, terms, 1), np.tensordot(
-            drawn.distribution, slopes, 1
-        )
+        chances = drawn.distribution
+        return np.tensordot(chances, terms, 1), np.tensordot(chances, slopes, 1)
 
     form = derivatives.form(drawn.rows)
     if form.is_affine:  # then any point shows wrong derivatives, which would hide the root

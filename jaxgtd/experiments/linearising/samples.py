@@ -63,9 +63,8 @@ class ActingSamples:
         """Return the states' long-run probabilities, given each edge's chance."""
         problem, edges, live = self.problem, self.problem.edges, self._recurrent
         blank = jnp.zeros(problem.states)
-        moves = jnp.outer(
-            blank.at[edges.state].add(chances * edges.terminal), jnp.asarray(problem.initial)
-        )
+        ending = blank.at[edges.state].add(chances * edges.terminal)
+        moves = jnp.outer(ending, jnp.asarray(problem.initial))
         moves = moves.at[edges.state, edges.next_state].add(chances * ~edges.terminal)
         system = np.eye(live.size) - moves[np.ix_(live, live)] + 1
         return blank.at[live].set(jnp.linalg.solve(system.T, np.ones(live.size)))
@@ -80,16 +79,12 @@ class ActingSamples:
         following = edges.next_state[edge]
         chances = policy[edges.state, edges.action] * edges.probability
         chances *= self._stationary(chances)[edges.state]
-        looked = jax.vmap(agent.looks_ahead_to)(
-            options[following], policy[following], jnp.asarray(ahead)
-        )
+        look_ahead = jax.vmap(agent.looks_ahead_to)
+        looked = look_ahead(options[following], policy[following], jnp.asarray(ahead))
         here = options[edges.state, edges.action][edge]
         parts = here, edges.reward[edge], problem.edge_discounts[edge], looked, np.ones(edge.size)
-        return (
-            policy,
-            chances[edge] * policy[following, ahead],
-            Transition(*map(jnp.asarray, parts)),
-        )
+        rows = Transition(*map(jnp.asarray, parts))
+        return policy, chances[edge] * policy[following, ahead], rows
 
     def drawn(self, policy: Floats, rows: Transition) -> Drawn:
         """Return those of the samples that a policy can draw."""

@@ -48,9 +48,8 @@ class Judgement(NamedTuple):
     def finding(self, id: str, *, details: Iterable[str] = (), **words: Any) -> Finding:
         """Complete a finding with its claim, criterion, expected, quantity, figure and sweeps."""
         numbers: dict[str, Any] = {"measured": self.measured, "interval": self.interval}
-        return Finding(
-            id, verdict=self.verdict, details=(*self.details, *details), **numbers, **words
-        )
+        details = (*self.details, *details)
+        return Finding(id, verdict=self.verdict, details=details, **numbers, **words)
 
 
 def all_of(judgements: Iterable[Judgement]) -> Judgement:
@@ -87,14 +86,11 @@ def _cells(errors: xr.DataArray) -> Iterable[tuple[dict[str, int], str]]:
 def _rates(errors: xr.DataArray, rates: xr.Dataset, least: float, most: float) -> Judgement:
     cells = []
     for index, label in _cells(errors):
-        verdict, value, low, high, reason = (
-            at(rates[name], index).item()
-            for name in ("verdict", "exponent", "low", "high", "reason")
-        )
+        names = "verdict", "exponent", "low", "high", "reason"
+        verdict, value, low, high, reason = (at(rates[name], index).item() for name in names)
         margin = _margin(low, high, least, most)
-        cells.append(
-            Judgement(_VERDICTS[verdict], value, (low, high), (reason,), margin).named(label)
-        )
+        judged = Judgement(_VERDICTS[verdict], value, (low, high), (reason,), margin)
+        cells.append(judged.named(label))
     return all_of(cells)
 
 
@@ -200,14 +196,11 @@ def increasing(cells: Mapping[str, xr.DataArray], *, factor: float = 1.0) -> Jud
     """
     pairs = []
     for (lower, first), (higher, second) in itertools.pairwise(cells.items()):
-        first, second = (
-            errors.reset_coords(drop=True).isel(step=[-1]) for errors in (first, second)
-        )
+        first, second = (each.reset_coords(drop=True).isel(step=[-1]) for each in (first, second))
         compared = analysis.compare(second, first)
         for index, label in _cells(second):
-            ratio, low, high = (
-                at(compared[name], index).item() for name in ("ratio", "ratio_low", "ratio_high")
-            )
+            names = "ratio", "ratio_low", "ratio_high"
+            ratio, low, high = (at(compared[name], index).item() for name in names)
             one = within(ratio, low, high, least=factor)
             detail = f"{higher} / {lower} is {ratio:.3g} ({low:.3g} to {high:.3g})."
             if diverged := at(compared["diverged"], index).item():

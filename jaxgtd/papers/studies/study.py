@@ -16,12 +16,8 @@ PAPERS = {
     "gtd": "GTD under Markov sampling (Wang et al., 2017)",
     "sarsa": "SARSA with linear function approximation (Zou, Xu and Liang, 2019)",
 }
-SUPPORTED, NOT_SUPPORTED, INCONCLUSIVE, MEASURED = (
-    "supported",
-    "not supported",
-    "inconclusive",
-    "measured",
-)
+SUPPORTED, NOT_SUPPORTED = "supported", "not supported"
+INCONCLUSIVE, MEASURED = "inconclusive", "measured"
 
 
 @dataclass(frozen=True)
@@ -61,17 +57,13 @@ class Study:
 
         A line such as `seeds = 256  # full: 4096` takes the second value in a full study.
         """
-        text = (
-            resources.files(f"jaxgtd.papers.studies.{self.paper}")
-            .joinpath(f"{name}.toml")
-            .read_text("utf-8")
-        )
+        folder = resources.files(f"jaxgtd.papers.studies.{self.paper}")
+        text = (folder / f"{name}.toml").read_text("utf-8")
         lines = []
         for line in text.splitlines():
             setting, marked, larger = line.partition("# full:")
-            lines.append(
-                f"{setting.split('=')[0]}={larger}" if marked and self.full else setting.rstrip()
-            )
+            full = f"{setting.split('=')[0]}={larger}"
+            lines.append(full if marked and self.full else setting.rstrip())
         return "\n".join([f"root_seed = {self.root_seed}", *lines, ""])
 
     def sweep(self, name: str) -> dict[str, Any]:

@@ -17,17 +17,23 @@ from jaxgtd.errors import InputError, located, suggestion, users_code
 from jaxgtd.experiments.parts import AVERAGES, Algorithm
 from jaxgtd.kernels.parameters import unhashable_field
 from jaxgtd.problems import arrays
-from jaxgtd.sweeps.config.construct import construct, find, is_import_path, loaded, parameters
+from jaxgtd.sweeps.config.construct import (
+    annotated_as,
+    construct,
+    find,
+    is_import_path,
+    loaded,
+    parameters,
+)
 from jaxgtd.sweeps.config.description import as_section
 from jaxgtd.sweeps.config.tables import is_section
 from jaxgtd.values import canonical, choice, count, name_of, settings, shown
 
 _OPTIMIZERS = {
-    name: getattr(optax, name) for name in ("sgd", "adagrad", "rmsprop", "adam", "amsgrad")
+    each.__name__: each
+    for each in (optax.sgd, optax.adagrad, optax.rmsprop, optax.adam, optax.amsgrad)
 }
-_SCHEDULES = {
-    name: getattr(optax, name) for name in dir(optax) if name.endswith(("_schedule", "_decay"))
-}
+_SCHEDULES = {k: v for k, v in inspect.getmembers(optax) if k.endswith(("_schedule", "_decay"))}
 
 
 @functools.lru_cache(maxsize=256)
@@ -45,12 +51,11 @@ def _setting(parameter: inspect.Parameter, value: object, current: Any, folder: 
         inner = parameters(current)
         changes = settings(value, inner).items()
         with located(parameter.name):
-            return construct(
-                current, {k: _setting(inner[k], v, getattr(current, k), folder) for k, v in changes}
-            )
+            found = {k: _setting(inner[k], v, _current(current, k), folder) for k, v in changes}
+            return construct(current, found)
     wants = "StepSize" in str(parameter.annotation) or isinstance(current, StepSize)
     wants |= parameter.name.endswith("step_size") and is_section(value)
-    if isinstance(current, float) or _is_float(parameter):  # a number may follow a schedule
+    if isinstance(current, float) or annotated_as(parameter) == "float":  # it may be scheduled
         wants |= is_table or callable(value)
     if isinstance(parameter.default, StepSize) and is_section(value):
         value = {"schedule": parameter.default, **value}  # what is not given stays as its default
@@ -59,13 +64,9 @@ def _setting(parameter: inspect.Parameter, value: object, current: Any, folder: 
     return _part(parameter.name, loaded(value, folder), folder)
 
 
-def _is_float(parameter: inspect.Parameter) -> bool:
-    return getattr(parameter.annotation, "__name__", parameter.annotation) == "float"
-
-
-def _current(factory: object, name: str) -> object:
+def _current(factory: Any, name: str) -> object:
     """Return a field of an instance, or its default in a class."""
-    field = getattr(factory, "__dataclass_fields__", {}).get(name)
+    field = factory.__dataclass_fields__.get(name)
     if inspect.isclass(factory) and field and field.default_factory is not dataclasses.MISSING:
         return field.default_factory()
     return getattr(factory, name, None)
@@ -77,9 +78,8 @@ def _part(key: str, value: Any, folder: Path) -> object:
     if library and isinstance(value, str) and canonical(value) == "none":
         return None
     if not is_section(value):
-        if not (
-            is_import_path(value) or (library and isinstance(value, str)) or inspect.isclass(value)
-        ):
+        is_name = is_import_path(value) or (library and isinstance(value, str))
+        if not (is_name or inspect.isclass(value)):
             return value
         value = {"name": value}
     rest = dict(value)
@@ -91,7 +91,7 @@ def _part(key: str, value: Any, folder: Path) -> object:
             raise InputError(f"the settings of {key} {shown(name)} go beside it, not inside it.")
         return name
     target = find(key, name, library, folder)
-    if not getattr(target, "__module__", "").startswith("optax") or not inspect.isroutine(target):
+    if not (inspect.isfunction(target) and target.__module__.startswith("optax")):
         return construct(target, rest) if rest or inspect.isclass(target) else target
     if "learning_rate" in parameters(target):
         rest.setdefault("learning_rate", 1.0)
@@ -100,11 +100,9 @@ def _part(key: str, value: Any, folder: Path) -> object:
             rest[name] = {count("a boundary", float(t), least=0): by for t, by in changes.items()}
     if not all(isinstance(item, Hashable) for item in rest.values()):
         return construct(target, rest)
-    return (
-        _library_made(target, tuple(rest.items()))
-        if "<locals>" not in target.__qualname__
-        else target
-    )
+    if "<locals>" in target.__qualname__:
+        return target
+    return _library_made(target, tuple(rest.items()))
 
 
 def build_step_size(section: Mapping[str, object], folder: Path) -> StepSize:
@@ -136,17 +134,10 @@ def _class_of(section: Mapping[str, object], built_in: Mapping[str, type], folde
 
 def _built(factory: object, given: Mapping[str, object], folder: Path, recursion: bool) -> Any:
     own = parameters(factory)
-    values = {
-        k: _setting(own[k], v, _current(factory, k), folder)
-        for k, v in given.items()
-        if k in own and k != "name"
-    }
-    if (
-        recursion
-        and "sampler" in own
-        and own["sampler"].default is inspect.Parameter.empty
-        and inspect.isclass(factory)
-    ):
+    mine = [key for key in given if key in own and key != "name"]
+    values = {k: _setting(own[k], given[k], _current(factory, k), folder) for k in mine}
+    lacks_sampler = "sampler" in own and own["sampler"].default is inspect.Parameter.empty
+    if recursion and lacks_sampler and inspect.isclass(factory):
         values.setdefault("sampler", None)
     built = construct(factory, values)
     if field := unhashable_field(built):

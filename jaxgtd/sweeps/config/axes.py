@@ -20,19 +20,9 @@ from jaxgtd.values import canonical, count, name_of, number, settings, shown
 Path = tuple[str, ...]
 
 # A range over one of these is rounded to whole numbers, if its ends are whole.
+_SIZES = "states", "actions", "successors", "features", "order", "size", "tilings", "tiles"
 COUNTS = {
-    "problem": (
-        "states",
-        "actions",
-        "successors",
-        "features",
-        "order",
-        "size",
-        "time_limit",
-        "instance",
-        "tilings",
-        "tiles",
-    ),
+    "problem": (*_SIZES, "time_limit", "instance"),
     "sampler": ("replay",),
     "algorithm": ("period",),
     "steps": ("steps",),
@@ -82,9 +72,7 @@ def read_axes(table: object, path: Path = (), together: bool = False) -> Iterato
                 here = (word, "name")
             elif here == ("step_size",):
                 here = (word, "schedule" if callable(values[0]) else "scale")
-            values = tuple(
-                nested({word: item})[word] if is_section(item) else item for item in values
-            )
+            values = tuple(nested({word: x})[word] if is_section(x) else x for x in values)
             yield Axis(here, values, labels, together)
 
 
@@ -107,9 +95,7 @@ def _values(given: Any, whole: bool) -> tuple[Any, ...]:
 def _range(given: dict[str, Any], whole: bool) -> tuple[Any, ...]:
     if missing := {"from", "to", "count"} - set(given):
         raise InputError(f'a range needs from, to and count; "{missing.pop()}" is missing.')
-    low, high = (
-        number(f"{end} of a log-spaced range", given[end], above=0) for end in ("from", "to")
-    )
+    low, high = (number(f"{k} of a log-spaced range", given[k], above=0) for k in ("from", "to"))
     values = np.geomspace(low, high, count("count", given["count"], most=limits.CELLS))
     whole = whole and low.is_integer() and high.is_integer()
     # Rounded, so that 0.1 in the middle of a range can be selected as 0.1.

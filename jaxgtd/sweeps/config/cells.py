@@ -72,9 +72,8 @@ class _Builder:
         rest = section | changes
         given = loaded(rest.pop("fixed_point", None), self.folder)
         problem = build_problem(rest, self.folder)
-        task = Task(
-            problem, None if given is None else arrays.vector("fixed_point", given), section
-        )
+        fixed_point = None if given is None else arrays.vector("fixed_point", given)
+        task = Task(problem, fixed_point, section)
         entries = task.traits.entries
         self.entries += entries
         # The first problem of a size stands for the others, so too many are refused at once.
@@ -87,20 +86,16 @@ class _Builder:
         if not _varies_by_seed(section):
             return (self._task(section, copies),)
         count('with instance = "seed", the number of seeds', self.seeds, most=limits.CELLS)
-        return tuple(
-            self._task(section, copies * self.seeds, instance=i) for i in range(self.seeds)
-        )
+        copies *= self.seeds
+        return tuple(self._task(section, copies, instance=i) for i in range(self.seeds))
 
     def _algorithm(self, table: Table, steps: int) -> Algorithm:
         if table.get("recursion") and table.get("algorithm"):
             raise InputError(
                 "[recursion] takes the place of [algorithm]. Keep one, or give each a case."
             )
-        name, build = (
-            ("recursion", build_recursion)
-            if table.get("recursion")
-            else ("algorithm", build_algorithm)
-        )
+        name = "recursion" if table.get("recursion") else "algorithm"
+        build = build_recursion if name == "recursion" else build_algorithm
         section = table.get(name, {})
         algorithm = self._once(name, section, lambda: build(section, self.folder))
         return self._once(name, section, lambda: self._fitted(algorithm, steps), steps)
@@ -137,11 +132,8 @@ class _Builder:
         sampling = self._once("sampler", sampler, lambda: _sampling(sampler))
         root_seed = count("root_seed", table.get("root_seed", 0), least=0, most=2**64 - 1)
         dtype = table.get("dtype", "float32")
-        dtype = choice(
-            "dtype",
-            dtype.__name__ if isinstance(dtype, type) else str(dtype),
-            ("float32", "float64"),
-        )
+        dtype = dtype.__name__ if isinstance(dtype, type) else str(dtype)
+        dtype = choice("dtype", dtype, ("float32", "float64"))
         parts = sampling, algorithm, dtype
         instances = self._once("", {}, lambda: self._instances(tasks, *parts), id(tasks), *parts)
         size = table.get("step_size") or ({} if instances[0].reads_step_size else {"scale": 1.0})

@@ -8,6 +8,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeGuard
 
+import jax
+import numpy as np
+
 from jaxgtd.algorithms import StepSize
 from jaxgtd.errors import InputError, is_ours, suggestion, users_code
 from jaxgtd.problems import arrays
@@ -31,10 +34,10 @@ def find(what: str, value: object, built_in: Mapping[str, object], folder: Path)
     else:
         with users_code(f"importing {place}"):
             module = importlib.import_module(place)
-    if not hasattr(module, name):
+    if (found := getattr(module, name, None)) is None:
         public = [known for known in vars(module) if not known.startswith("_")]
         raise InputError(f"{place} defines no {shown(name)}. {suggestion(name, public)}")
-    return getattr(module, name)
+    return found
 
 
 def local_path(value: object, folder: Path) -> Path:
@@ -57,9 +60,15 @@ def parameters(factory: object) -> dict[str, inspect.Parameter]:
     return {k: p for k, p in found if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
 
 
+def annotated_as(parameter: inspect.Parameter) -> str:
+    """Return the name of a parameter's type, whether or not its module delays annotations."""
+    given = parameter.annotation
+    return given if isinstance(given, str) else name_of(given)
+
+
 def _typed(name: str, value: object, parameter: inspect.Parameter) -> object:
     """Check a value against a plain annotation, so that users' classes need no checks."""
-    kind = getattr(parameter.annotation, "__name__", parameter.annotation)
+    kind = annotated_as(parameter)
     if isinstance(value, StepSize):
         return value
     if kind == "float" and not (isinstance(value, float) and math.isinf(value)):
@@ -68,9 +77,8 @@ def _typed(name: str, value: object, parameter: inspect.Parameter) -> object:
         return count(name, value, least=-(2**63), most=2**63)
     if kind == "bool":
         return flag(name, value)
-    wants_array = hasattr(parameter.default, "shape") or any(
-        word in str(parameter.annotation) for word in ("Array", "ndarray")
-    )
+    is_annotated = any(word in str(parameter.annotation) for word in ("Array", "ndarray"))
+    wants_array = is_annotated or isinstance(parameter.default, np.ndarray | np.generic | jax.Array)
     if wants_array and isinstance(value, list | tuple):
         return arrays.numeric(name, value)
     return tuple(value) if isinstance(value, list) else value

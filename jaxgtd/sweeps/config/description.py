@@ -157,10 +157,7 @@ def as_section(name: str, value: object) -> Table:
         return dict(value)
     if name == "step_size":
         return {"schedule" if callable(value) else "scale": value}
-    if (
-        name == "problem"
-        and isinstance(value, str | os.PathLike)
-        and Path(value).suffix.lower() in (".json", ".npz", ".csv")
-    ):
+    is_path = name == "problem" and isinstance(value, str | os.PathLike)
+    if is_path and Path(str(value)).suffix.lower() in (".json", ".npz", ".csv"):
         return {"file": value}
     return {"kind" if name == "sampler" else "name": value}

@@ -35,9 +35,8 @@ def _own_metric(name: str, experiments: Sequence[Experiment]) -> OwnMetric | Non
         if built_in is None and not _is_free(name):
             raise InputError(f"a result has its own use for the name {name}. Rename the method.")
         with jax.enable_x64(True), users_code(f"the metric {name}"):
-            rank = jax.eval_shape(
-                lambda x, f=method: as_array(name, f(x)), np.zeros(experiment.features)
-            ).ndim
+            weights = np.zeros(experiment.features)
+            rank = jax.eval_shape(lambda x, f=method: as_array(name, f(x)), weights).ndim
         return OwnMetric(name, tuple(f"{name}_{axis}" for axis in range(rank)), built_in)
     return None
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from scipy import sparse
 
 from jaxgtd import problems
 from jaxgtd.errors import InputError, is_ours, located, users_code
@@ -18,7 +17,7 @@ from jaxgtd.problems.files import KEYS, read_edges, read_problem
 from jaxgtd.problems.finite import FiniteProblem, adjusted, finite_problem
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.problems.sampler import Sampler
-from jaxgtd.problems.traits import Policies
+from jaxgtd.problems.traits import EnvironmentTraits
 from jaxgtd.sweeps.config.construct import construct, find, loaded, local_path, parameters
 from jaxgtd.sweeps.config.description import PROBLEM_SOURCES, read_description
 from jaxgtd.sweeps.config.tables import nested
@@ -26,9 +25,7 @@ from jaxgtd.values import canonical, count, number, read_members, settings, show
 
 
 def _is_array(value: object) -> bool:
-    return (
-        isinstance(value, list | tuple) or sparse.issparse(value) or getattr(value, "ndim", 0) > 0
-    )
+    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def with_files_read(keys: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -51,11 +48,8 @@ def build_problem(section: Mapping[str, object], folder: Path) -> Problem:
     elif any(map(gym_tables.is_table, source.values())):
         keys = {"transitions": next(iter(source.values()))}
     elif "gymnasium" in source:
-        keys = {
-            "transitions": gym_tables.make_environment(
-                source["gymnasium"], given.pop("options", {})
-            )
-        }
+        options = given.pop("options", {})
+        keys = {"transitions": gym_tables.make_environment(source["gymnasium"], options)}
     elif "name" in source:
         keys = _named(find("name", source["name"], problems.BUILT_IN, folder), given)
         keys = {"transitions": keys} if gym_tables.is_table(keys) else keys
@@ -80,9 +74,8 @@ def _named(factory: Any, given: dict[str, Any]) -> Any:
     known = parameters(factory)
     own_names = set(map(canonical, known))
     has = set(dir(factory))
-    is_environment = "features" in has or (
-        bool(has & {"reset", "advance"}) and dataclasses.is_dataclass(factory)
-    )
+    is_sampled = bool(has & {"reset", "advance"}) and dataclasses.is_dataclass(factory)
+    is_environment = "features" in has or is_sampled
     own = {}
     for key in list(given):
         overrides = key in KEYS and (key not in own_names or _is_array(given[key]))
@@ -95,9 +88,8 @@ def _named(factory: Any, given: dict[str, Any]) -> Any:
 def _ready_made(problem: object, given: Mapping[str, object]) -> Problem:
     """Check a problem that came built, and apply the few settings that it can still take."""
     if isinstance(problem, FiniteProblem):
-        changes = {"discount": problem.discount, "laziness": 0} | settings(
-            given, ("discount", "laziness")
-        )
+        changes = {"discount": problem.discount, "laziness": 0}
+        changes |= settings(given, ("discount", "laziness"))
         return adjusted(problem, **changes) if given else problem
     settings(given, ())
     if isinstance(problem, SaddleProblem | Sampler):
@@ -122,8 +114,9 @@ def _try_environment(problem: Environment) -> None:
         outcome = jax.eval_shape(lambda *given: problem.step(*given), state, 0, key)
         if not isinstance(outcome, tuple | list) or len(outcome) != 3:
             raise InputError(f"{name}.step must return (next state, reward, terminated).")
-        for which, policy in read_members(Policies, problem).items():
-            check_probabilities(f"{name}.{which}", policy(state), problem.actions)
+        for which, policy in read_members(EnvironmentTraits, problem).items():
+            if which in ("behaviour", "target"):
+                check_probabilities(f"{name}.{which}", policy(state), problem.actions)
 
 
 def load_problem(

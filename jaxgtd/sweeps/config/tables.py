@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from jaxgtd.errors import InputError
 from jaxgtd.problems.gym_tables import is_table
-from jaxgtd.values import Key, shown
+from jaxgtd.values import Key, as_typed, shown
 
 Table = dict[str, Any]
 
@@ -26,16 +26,13 @@ def nested(table: Mapping[Any, object]) -> Table:
     for key, value in table.items():
         *outer, last = map(Key, str(key).split("."))
         if last == "cases" and isinstance(value, Mapping):
-            value = {
-                str(name): nested(case) if is_section(case) else case
-                for name, case in value.items()
-            }
+            value = {str(k): nested(v) if is_section(v) else v for k, v in value.items()}
         elif is_section(value) and last not in _VERBATIM:
             value = nested(value)
         words: list[str] = [*outer, last]
         for at, word in enumerate(outer):
             if word == "cases" or word in _VERBATIM:
-                words[at + 1] = getattr(words[at + 1], "typed", words[at + 1])
+                words[at + 1] = as_typed(words[at + 1])
         _insert(result, wrapped(tuple(words), value))
     return result
 

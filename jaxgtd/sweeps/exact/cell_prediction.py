@@ -20,6 +20,7 @@ from jaxgtd.typing import Floats
 # An exact curve has reached its asymptote within this factor, and this difference of slopes.
 _REACHED, _SLOPE_REACHED = 1.5, 0.15
 _MOST_DEPARTURE = 0.1
+_TOO_SHORT = "the run is too short to near this limit"
 _NOT_LINEAR = "the update is far from linear at a step of this size"
 _SCATTERED = "the projection is active at the limit: the step scatters the weights to the edge."
 
@@ -28,9 +29,8 @@ def _steps_of(sizes: Sequence[StepSize], horizons: Sequence[int]) -> Steps:
     """Return how step sizes fall with time and with the horizons, which are in increasing order."""
     power = 0.0
     if horizons[0] != horizons[-1]:
-        power = round(
-            math.log(sizes[0].scale / sizes[-1].scale) / math.log(horizons[-1] / horizons[0]), 10
-        )
+        fall = math.log(sizes[0].scale / sizes[-1].scale)
+        power = round(fall / math.log(horizons[-1] / horizons[0]), 10)
     return Steps(sizes[-1].scale * horizons[-1] ** power, sizes[-1].power, power)
 
 
@@ -76,9 +76,8 @@ class Prediction:
         if sampling.replay or not sampling.is_known:
             cause = "replay" if sampling.replay else sampling.kind
             raise Unavailable(f"with {cause} the samples are not a small Markov chain.")
-        if any(
-            size and size.schedule is not None for size in (cell.step_size, traits.second_step_size)
-        ):
+        sizes = cell.step_size, traits.second_step_size
+        if any(size and size.schedule is not None for size in sizes):
             raise Unavailable("the step follows a schedule of its own, not a power of t.")
 
     def check_stability(self) -> None:
@@ -87,25 +86,20 @@ class Prediction:
         if model.contraction == 0:
             return self.refuse("the mean update does not contract in every direction that counts.")
         projects = self.experiment.traits.radius is not None or self.clearance < math.inf
-        for found in cautions(
-            model, self.steps, self.cell.step_size.power_law, self.cell.steps, projects
-        ):
+        schedule, name = self.cell.step_size.power_law, self.experiment.algorithm.name
+        for found in cautions(model, self.steps, schedule, self.cell.steps, projects):
             if found.diverges:
-                ending = (
-                    "diverges" if model.update.is_affine and not projects else "cannot converge"
-                )
-                found = found._replace(
-                    fault=f"{found.fault}, so {self.experiment.algorithm.name} {ending}"
-                )
+                is_unbounded = model.update.is_affine and not projects
+                ending = "diverges" if is_unbounded else "cannot converge"
+                found = found._replace(fault=f"{found.fault}, so {name} {ending}")
                 self.refuse(found)
             self.cautions.append(found)
 
     def find_asymptote(self) -> None:
         if (model := self.model) is None:
             return
-        found = long_run_error(
-            model, self.steps, self.experiment.algorithm.average, self.cell.steps
-        )
+        average = self.experiment.algorithm.average
+        found = long_run_error(model, self.steps, average, self.cell.steps)
         exact = exact_moments(model, self.steps)
         scatter = found.constant if found.exponent == 0 and not model.limit_offset.any() else 0.0
         if max(0.0 if exact is None else np.trace(exact.second), scatter) > self.clearance**2:
@@ -122,9 +116,7 @@ class Prediction:
         self.asymptote = found
         self.reasons.append(found.reason)
         if not self.is_linear_yet:
-            self.reasons.append(
-                f"the run is too short to near this limit: at its end {_NOT_LINEAR}."
-            )
+            self.reasons.append(f"{_TOO_SHORT}: at its end {_NOT_LINEAR}.")
 
     def check_curve(self) -> None:
         """Raise `Unavailable` unless the recursion of the moments describes the runs exactly."""
@@ -152,14 +144,11 @@ class Prediction:
 
     def check_length(self) -> None:
         """Say if a run ends far from its asymptote, where no exact value shows that."""
-        if (
-            self.model is None
-            or math.isnan(self.asymptote.constant)
-            or not math.isnan(self.errors[-1])
-        ):
+        has_constant = self.model is not None and not math.isnan(self.asymptote.constant)
+        if not (has_constant and math.isnan(self.errors[-1])):
             return
         if (time := self._time) < 1:
-            self.reasons.append(f"the run is too short to near this limit: κΣα is only {time:.2g}.")
+            self.reasons.append(f"{_TOO_SHORT}: κΣα is only {time:.2g}.")
 
     def at_asymptote(self, steps: np.ndarray) -> float:
         """Return 1 if the run ends on its asymptote, 0 if it ends before, or NaN if not known."""
@@ -191,9 +180,13 @@ class Prediction:
         times = np.where(steps > 0, steps, np.nan)
         return sum(constant * times**exponent for exponent, constant in terms) + 0 * times
 
-    def over_weights(self, found: Floats | None) -> Floats | None:
-        """Return the asymptote's bias or covariance, over the weights."""
-        if self.model is None or found is None:
+    def bias(self) -> Floats | None:
+        """Return the asymptote's, over the weights."""
+        if self.model is None or self.asymptote.bias is None:
             return None
-        directions = self.model.directions
-        return found @ directions if found.ndim == 1 else directions.T @ found @ directions
+        return self.asymptote.bias @ self.model.directions
+
+    def covariance(self) -> Floats | None:
+        if self.model is None or self.asymptote.covariance is None:
+            return None
+        return self.model.directions.T @ self.asymptote.covariance @ self.model.directions

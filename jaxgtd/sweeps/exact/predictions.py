@@ -57,9 +57,8 @@ class Predictions:
             self._mean_budget.spend(8 * size**3, "the mean update's matrix")
             return linearise(experiment.exact, prediction.timescales, self.budget, differentiate)
 
-        model = prediction.model = experiment.shared.once(
-            (self, experiment, prediction.timescales.key), linearised
-        )
+        key = self, experiment, prediction.timescales.key
+        model = prediction.model = experiment.shared.once(key, linearised)
         if model.contraction >= 0:
             prediction.clearance = experiment.exact.clearance(model.update.limit)
         self._alike.setdefault(model, []).append(prediction)
@@ -78,17 +77,13 @@ class Predictions:
         kinds: dict[tuple[str, str], list[tuple[Cell, Caution]]] = {}
         for prediction in self.by_place.values():
             for caution in prediction.cautions:
-                kinds.setdefault((caution.fault, caution.side), []).append(
-                    (prediction.cell, caution)
-                )
+                kind = caution.fault, caution.side
+                kinds.setdefault(kind, []).append((prediction.cell, caution))
         for (fault, _), found in kinds.items():
             many = len({str(caution) for _, caution in found}) > _NOTES_OF_A_KIND
             for cell, caution in found:
-                text = (
-                    f"{fault}. `jaxgtd predict` advises a scale for each cell."
-                    if many
-                    else str(caution)
-                )
+                in_short = f"{fault}. `jaxgtd predict` advises a scale for each cell."
+                text = in_short if many else str(caution)
                 yield self.plan.note(cell, text)
 
     def complete(self) -> None:

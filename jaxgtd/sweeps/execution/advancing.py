@@ -124,9 +124,8 @@ def advance(
                 recorder.record(stop, block)
         recorder.finish()
         if with_state:
-            piece.carry, piece.halves = jax.device_get(
-                (jax.tree.leaves(block.carry()), piece.halves)
-            )
+            state = jax.tree.leaves(block.carry())
+            piece.carry, piece.halves = jax.device_get((state, piece.halves))
     return piece
 
 

@@ -92,9 +92,8 @@ def _segment(sweep: RemoteSweep, job: Job, piece: Piece | None) -> Piece:
     groups, pool = _prepared(sweep, get_worker().address)
     with pool.borrowed() as device:
         # A retry must start from the piece as it was sent.
-        return segment(
-            groups[job.seed_range.group], job, copy.deepcopy(piece), device, lambda _: False
-        )
+        piece = copy.deepcopy(piece)
+        return segment(groups[job.seed_range.group], job, piece, device, lambda _: False)
 
 
 @contextmanager

@@ -91,9 +91,8 @@ def find_devices(kind: str | None) -> list[jax.Device]:
     except RuntimeError:
         remedy = stranded_plugin() or 'A GPU needs "jaxgtd[cuda]".'
         if platforms := os.environ.get("JAX_PLATFORMS"):
-            remedy = (
-                f'JAX_PLATFORMS is "{platforms}". {remedy if kind == "gpu" else "Add cpu to it."}'
-            )
+            remedy = remedy if kind == "gpu" else "Add cpu to it."
+            remedy = f'JAX_PLATFORMS is "{platforms}". {remedy}'
         raise InputError(f"device {kind} was asked for, but JAX finds none. {remedy}") from None
 
 

@@ -40,10 +40,8 @@ def _block_seconds(group: Group, job: Job, device: jax.Device) -> np.ndarray:
     checkpoints, done = job.checkpoints, 0
     with group.precision():
         block, measurer = load_block(group, job, None, device)
-        span, finite = (
-            max(16, block.granule),
-            Divergence(np.full(job.seed_range.shape, -1, np.int32)),
-        )
+        span = max(16, block.granule)
+        finite = Divergence(np.full(job.seed_range.shape, -1, np.int32))
         for _ in range(2):  # the first reading compiles
             block.advance(done, done := done + block.granule)
             began = time.perf_counter()
@@ -82,9 +80,7 @@ def estimate(sweep: CheckedSweep, work: Work) -> Estimate:
     for each in work.ranges:
         jobs = list(jobs_of(each, work.groups[each.group], plan))
         seconds += len(jobs) * _block_seconds(work.groups[each.group], jobs[0], work.device)
-    tables = sum(
-        leaf.nbytes for group in work.groups for leaf in jax.tree.leaves(group.grid.tables)
-    )
+    tables = sum(x.nbytes for group in work.groups for x in jax.tree.leaves(group.grid.tables))
     sizes, busy = list(map(work.block_bytes, work.jobs)), min(sweep.threads, len(work.jobs))
     if work.device.platform == "cpu":
         measuring = max(

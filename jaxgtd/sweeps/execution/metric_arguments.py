@@ -46,9 +46,8 @@ def _measures(group: Group, members: Members) -> tuple[list[dict[str, Measure]],
         pairs = ((name, each[experiment]) for name, each in known.items() if experiment in each)
         return numbers.setdefault(tuple(pairs), len(numbers))
 
-    table = [
-        [number(group.grid.experiment_at(row, *pair)) for pair in distinct] for row in members.rows
-    ]
+    experiment_at = group.grid.experiment_at
+    table = [[number(experiment_at(row, *pair)) for pair in distinct] for row in members.rows]
     return [dict(pairs) for pairs in numbers], np.array(table)[:, which].ravel()
 
 
@@ -64,9 +63,7 @@ def _stacked(*arrays: np.ndarray) -> np.ndarray:
 
 def answers_of(group: Group, members: Members) -> Answers:
     measures, which = _measures(group, members)
-    sets = [
-        {name: group.metrics.function(each) for name, each in found.items()} for found in measures
-    ]
+    sets = [{k: group.metrics.function(each) for k, each in found.items()} for found in measures]
     if len(sets) == 1:
         return sets[0]
     sharing = np.split(np.argsort(which, kind="stable"), np.cumsum(np.bincount(which))[:-1])

@@ -75,9 +75,8 @@ def _check_code(
         errors = identity.probe_errors(group)
         if len(errors) != len(old) or not np.allclose(errors, old, rtol=1e-7, atol=0):
             raise folder.refusal("the exact solution that errors are measured from has changed")
-    for each, (key, new) in zip(
-        ranges, identity.code_digests(sweep.groups, ranges).items(), strict=True
-    ):
+    digests = identity.code_digests(sweep.groups, ranges)
+    for each, (key, new) in zip(ranges, digests.items(), strict=True):
         old, group = record.get("code", {}).get(key), sweep.groups[each.group]
         if old is not None and new == old:
             continue
@@ -114,9 +113,8 @@ def _stored_part(sweep: CheckedSweep, record: Record, folder: Folder) -> Stored:
             )
         if len({each["group"] for each in record["tranches"]}) != groups:
             raise folder.refusal("your code has changed")
-        return Stored(
-            record["seeds"], _seed_ranges(record, groups), _checkpoints(plan, record, folder)
-        )
+        ranges = _seed_ranges(record, groups)
+        return Stored(record["seeds"], ranges, _checkpoints(plan, record, folder))
     except InputError:
         raise
     except (KeyError, TypeError, IndexError, ValueError):

@@ -5,7 +5,6 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Protocol
 
 import rich.progress
 import xarray as xr
@@ -61,9 +60,8 @@ class Progress:
             task, share = self._bar.tasks[0], int(self.made / max(self.total, 1) / _LOGGED_SHARE)
             if self._bar.disable and share > self._logged and (task.time_remaining or 0) > 2:
                 self._logged = share
-                self.console.print(
-                    f"{task.percentage:.0f}% done, about {task.time_remaining:.0f} s left"
-                )
+                left = f"about {task.time_remaining:.0f} s left"
+                self.console.print(f"{task.percentage:.0f}% done, {left}")
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -71,31 +69,18 @@ class Progress:
         with nullcontext() if self._bar.disable else self._bar:
             yield
         kept = f"; {self.found_made:,} were already saved" if self.found_made else ""
-        self.console.print(
-            f"Made {self.made:,} updates in {time.perf_counter() - began:.1f} s{kept}"
-        )
-
-
-class ResultStore(Protocol):
-    """Where pieces come from and go to. Its methods are called from several threads."""
-
-    progress: Progress
-    saves_state: bool  # whether it keeps the runs' state beside their metrics
-    culprits: set[str]  # the parts of the state that made the result's runs diverge
-
-    def fetch(self, job: Job) -> Piece | None: ...
-
-    def keep(self, job: Job, piece: Piece) -> None: ...
-
-    def result(self) -> xr.Dataset:
-        """Return the result, once every job is done."""
+        seconds = time.perf_counter() - began
+        self.console.print(f"Made {self.made:,} updates in {seconds:.1f} s{kept}")
 
 
 class InMemory:
-    saves_state = False
+    """Where pieces come from and go to. Threads share it. `OnDisk` has the same members."""
+
+    saves_state = False  # the runs' state, beside their metrics
 
     def __init__(self, work: Work, progress: Progress) -> None:
-        self._work, self.progress, self.culprits = work, progress, set[str]()
+        self._work, self.progress = work, progress
+        self.culprits = set[str]()  # the parts of the state that made runs diverge
         self._arrays = {name: variable.empty() for name, variable in work.variables.items()}
         self._lock = threading.Lock()
 
@@ -162,3 +147,6 @@ class OnDisk:
             outputs.remove_all(but=[RESULT])  # the summary and figures were of the old result
         self._folder.write_record(record | {"finished": extent_of(record)})
         return open_result(self._folder.path)
+
+
+ResultStore = InMemory | OnDisk

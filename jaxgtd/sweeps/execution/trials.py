@@ -53,9 +53,8 @@ def _agreeing(found: np.ndarray, stored: np.ndarray, tolerance: float) -> np.nda
     if stored.shape != found.shape:
         return np.zeros(found.shape[:2], bool)
     sizes = np.abs(stored.astype(float))
-    scale = sizes.max(
-        axis=tuple(range(1, sizes.ndim)), where=np.isfinite(sizes), initial=0, keepdims=True
-    )
+    within_setting = tuple(range(1, sizes.ndim))
+    scale = sizes.max(within_setting, where=np.isfinite(sizes), initial=0, keepdims=True)
     close = np.isclose(found, stored, rtol=0, atol=tolerance * scale, equal_nan=True)
     close |= ~np.isfinite(found) & ~np.isfinite(stored)  # both have diverged
     return close.reshape(*found.shape[:2], -1).all(axis=2)
@@ -77,9 +76,8 @@ def gives_the_same_again(group: Group, job: Job, piece: Piece, device: jax.Devic
     across = _RERUN_STREAMS if job.seed_range.engine == "fused" else job.seed_range.shape[1]
     shape = job.seed_range.shape[0], min(job.seed_range.shape[1], across)
     extent = job.extent[0], min(job.extent[1], across)
-    smaller = Job(
-        job.seed_range._replace(shape=shape), job.first_row, job.first_stream, extent, steps
-    )
+    seed_range = job.seed_range._replace(shape=shape)
+    smaller = job._replace(seed_range=seed_range, extent=extent, checkpoints=steps)
     again = advance(group, smaller, None, device, lambda _: False)
     pairs = [
         (again.readings[s].get(name), old)
@@ -90,10 +88,8 @@ def gives_the_same_again(group: Group, job: Job, piece: Piece, device: jax.Devic
         if len(again.carry) != len(piece.carry):
             return False
         structure = jax.tree.structure(group.one_run)
-        states = (
-            jax.tree.leaves(jax.tree.unflatten(structure, each.carry).own.learner)
-            for each in (again, piece)
-        )
+        carries = (jax.tree.unflatten(structure, each.carry) for each in (again, piece))
+        states = (jax.tree.leaves(carry.own.learner) for carry in carries)
         pairs += zip(*states, strict=True)
     tolerance = 1e-6 if users and job.seed_range.engine == "fused" else 1e-4
     agree = np.all([_agreeing(new, old, tolerance) for new, old in pairs], axis=0)  # type: ignore[arg-type]

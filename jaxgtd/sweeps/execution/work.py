@@ -67,9 +67,7 @@ class Work:
 
     @cached_property
     def jobs(self) -> list[Job]:
-        return [
-            job for each in self.ranges for job in jobs_of(each, self.groups[each.group], self.plan)
-        ]
+        return [job for x in self.ranges for job in jobs_of(x, self.groups[x.group], self.plan)]
 
     @cached_property
     def variables(self) -> dict[str, RunVariable]:

@@ -90,20 +90,11 @@ def cut_into_blocks(
         settings, streams = len(group.grid.cells), len(group.grid.cells[0]) * len(seeds)
         with group.precision():
             size = group.bytes_per_run(len(plan.checkpoints(group.first)))
-            grid = (
-                settings,
-                streams,
-                group.first.steps,
-                size,
-                machines.gpus_for(settings * streams, len(groups)),
-            )
-            example = group.example(
-                block_shape("xla" if wanted == "xla" else "fused", device, *grid)
-            )
+            gpus = machines.gpus_for(settings * streams, len(groups))
+            grid = settings, streams, group.first.steps, size, gpus
+            likely = "xla" if wanted == "xla" else "fused"
+            example = group.example(block_shape(likely, device, *grid))
             name, reason = engines.choose(group.program, *example, wanted, device)
-        ranges.append(
-            SeedRange(
-                index, seeds.start, seeds.stop, name, reason, block_shape(name, device, *grid)
-            )
-        )
+        shape = block_shape(name, device, *grid)
+        ranges.append(SeedRange(index, seeds.start, seeds.stop, name, reason, shape))
     return ranges

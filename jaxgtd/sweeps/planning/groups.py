@@ -56,9 +56,8 @@ def _one_step(
     stream, setting, shared = jax.tree.map(lambda x: x[0], (*inputs[1:], carry.shared))
     before = jax.tree.map(lambda leaf: leaf[0, 0], carry.own)
     _, sample = program.sample(inputs.tables, stream, shared, program.noise(stream, t))
-    after = program.update(
-        inputs.tables, stream, setting, before, sample, program.schedule(setting, t)
-    )
+    scheduled = program.schedule(setting, t)
+    after = program.update(inputs.tables, stream, setting, before, sample, scheduled)
     vectors = program.vectors(inputs.tables, stream, setting, after.learner)
     return carry, before, program.fold(after), vectors
 
@@ -89,9 +88,8 @@ class Group:
     def is_foreign(self) -> bool:
         """Whether the step runs any of the user's code."""
         parts = self.experiment.algorithm.learner, self.first.step_size
-        return holds_foreign_code(
-            (self.experiment.step.source, *(split(part)[1] for part in parts))
-        )
+        structures = [split(part)[1] for part in parts]
+        return holds_foreign_code((self.experiment.step.source, *structures))
 
     @cached_property
     def program(self) -> RunProgram:
@@ -109,9 +107,8 @@ class Group:
             # Each stream has its own chance of holding, so this one only says that some do.
             step = dataclasses.replace(step, sampling=dataclasses.replace(step.sampling, hold=0.5))
         stream, words = jax.tree.map(lambda leaf: leaf[0], self.grid.columns), []
-        jax.eval_shape(
-            lambda *given: words.append(step.words(*given)), self.grid.tables.problem, stream
-        )
+        tables = self.grid.tables.problem
+        jax.eval_shape(lambda *given: words.append(step.words(*given)), tables, stream)
         program = RunProgram(
             step,
             words[0],
@@ -128,10 +125,8 @@ class Group:
         if not step.is_sparse:
             return program
         state = self._traced(program).out_info[1].learner
-        kept = any(
-            each.scale is not None or each.sums is not None
-            for each in sparse.sparse_weights_in(state)
-        )
+        weights = sparse.sparse_weights_in(state)
+        kept = any(each.scale is not None or each.sums is not None for each in weights)
         return dataclasses.replace(program, refreshed_length=experiment.features if kept else 0)
 
     def _scheduled(self, program: RunProgram) -> tuple[str, ...]:
@@ -163,11 +158,8 @@ class Group:
 
     def start(self, members: Members, device: jax.Device) -> tuple[Inputs, Carry]:
         """Return a block's inputs, and its state before its first update, made on `device`."""
-        inputs, weights, program = (
-            self.grid.inputs(members),
-            self.grid.weights(members),
-            self.program,
-        )
+        inputs, weights = self.grid.inputs(members), self.grid.weights(members)
+        program = self.program
         given = inputs._replace(tables=tables_on(device, inputs.tables)), weights
 
         def compiled() -> Callable[..., Carry]:
@@ -180,9 +172,7 @@ class Group:
         """Return a block of this shape whose state is all zeros, and takes no memory."""
 
         def zeros(*sizes: int) -> Callable[[jax.ShapeDtypeStruct], np.ndarray]:
-            return lambda leaf: np.broadcast_to(
-                np.zeros((), leaf.dtype), sizes + leaf.shape[len(sizes) :]
-            )
+            return lambda x: np.broadcast_to(np.zeros((), x.dtype), sizes + x.shape[len(sizes) :])
 
         shared, own = self.one_run
         carry = Carry(jax.tree.map(zeros(shape[1]), shared), jax.tree.map(zeros(*shape), own))
@@ -191,9 +181,8 @@ class Group:
     def _traced(self, program: RunProgram) -> jax.stages.Traced:
         with users_code(f"a step of {self.experiment.algorithm.name}", self.is_foreign):
             weights = jax.ShapeDtypeStruct((1, 1, self.experiment.features), self.experiment.dtype)
-            return _jitted_step(program).trace(
-                self.grid.inputs(_first_run((1, 1))), weights, np.int32(0)
-            )
+            inputs = self.grid.inputs(_first_run((1, 1)))
+            return _jitted_step(program).trace(inputs, weights, np.int32(0))
 
     @cached_property
     def traced_step(self) -> jax.stages.Traced:
@@ -210,10 +199,8 @@ class Group:
         check_unchanged("the environment's", before.actor, after.actor)
         check_no_references(name, self.traced_step.lojax.jaxpr)
         is_sparse = isinstance(estimate, sparse.SparseWeights)
-        if (
-            getattr(estimate, "shape", None) != (features,)
-            or is_sparse != self.program.step.is_sparse
-        ):
+        has_shape = getattr(estimate, "shape", None) == (features,)
+        if not has_shape or is_sparse != self.program.step.is_sparse:
             raise InputError(f"{name}.estimate must return the {features} weights.")
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), carry)
 
@@ -261,26 +248,16 @@ def find_groups(plan: Plan, recording: Recording) -> list[Group]:
     @functools.cache
     def static(experiment: Experiment) -> Hashable:
         learner = _structure(experiment.algorithm.learner), experiment.algorithm.average
-        return (
-            experiment.step,
-            experiment.dtype,
-            experiment.has_sparse_features and not plan.dense,
-            learner,
-        )
+        is_sparse = experiment.has_sparse_features and not plan.dense
+        return experiment.step, experiment.dtype, is_sparse, learner
 
     grids: dict[Hashable, dict[Hashable, list[Cell]]] = {}
     for cell in plan.cells:
         along = list(zip(cell.case.axes, cell.indices, strict=True))
         # Settings that vary together with a problem's do not form a grid with it.
         together = tuple(index for axis, index in along if axis.together)
-        key = (
-            cell.case,
-            cell.steps,
-            cell.varies_by_seed,
-            together,
-            static(cell.experiment),
-            _structure(cell.step_size),
-        )
+        code = static(cell.experiment), _structure(cell.step_size)
+        key = cell.case, cell.steps, cell.varies_by_seed, together, code
         row = tuple(index for axis, index in along if axis.key[0] in _LEARNING)
         grids.setdefault(key, {}).setdefault(row, []).append(cell)
     return [Group(Grid(list(grid.values())), recording) for grid in grids.values()]

@@ -22,10 +22,7 @@ def _array(labels: Sequence[Any]) -> np.ndarray:
     if all(isinstance(label, int) and 0 <= label < 2**64 for label in labels):
         return np.array(labels, np.int64 if max(labels) < 2**63 else np.uint64)
     # A float would round a large whole number, such as a root seed.
-    if any(
-        isinstance(label, str) or (isinstance(label, int) and abs(label) > 2**53)
-        for label in labels
-    ):
+    if any(isinstance(x, str) or (isinstance(x, int) and abs(x) > 2**53) for x in labels):
         return np.array(["" if label is None else str(label) for label in labels])
     return np.array([np.nan if label is None else label for label in labels])
 

@@ -82,11 +82,8 @@ def make_plan(description: Description, dense: bool = False) -> Plan:
 
 def _rounding_takes_over(cell: Cell) -> bool:
     experiment, rule = cell.experiment, cell.step_size
-    if (
-        experiment.dtype != "float32"
-        or cell.steps < _LONG_RUN
-        or not experiment.traits.has_step_size
-    ):
+    is_long_in_float32 = experiment.dtype == "float32" and cell.steps >= _LONG_RUN
+    if not (is_long_in_float32 and experiment.traits.has_step_size):
         return False
     last = float(rule.power_law.at(cell.steps))
     if rule.schedule is not None:

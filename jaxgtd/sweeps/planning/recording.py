@@ -103,7 +103,7 @@ class GridMetrics:
         """Return the distinct ways in which the runs measure a metric, or the first `seeds` do."""
         known = self._recording.measures[name]
         experiments = (
-            each for row in self._grid.cells for cell in row for each in cell.instances[:seeds]
+            x for row in self._grid.cells for cell in row for x in cell.instances[:seeds]
         )
         return list(dict.fromkeys(known[each] for each in experiments if each in known))
 

@@ -28,9 +28,8 @@ def check_unchanged(owner: str, before: PyTree, after: PyTree) -> None:
             raise InputError(f"{rule}, but a step returned more beside it. Return the state alone.")
         old, new = (jax.tree.map(_kind, state) for state in (before, after))
         raise InputError(f"{rule}, but {old} became {new}.")
-    for name, old, new in zip(
-        leaf_names(before), *map(jax.tree.leaves, (before, after)), strict=True
-    ):
+    leaves = map(jax.tree.leaves, (before, after))
+    for name, old, new in zip(leaf_names(before), *leaves, strict=True):
         if _kind(old) != _kind(new):
             raise InputError(
                 f"{rule}, but {_kind(old)} became {_kind(new)} in {name}. Have it start as that."

@@ -73,11 +73,8 @@ class Folder:
             self._locks.mkdir(parents=True, exist_ok=True)
             gate = FileLock(self._locks / "record")
             with gate:
-                others = {
-                    path.name
-                    for path in self._locks.iterdir()
-                    if re.fullmatch(r"all|\d+-of-\d+", path.name)
-                }
+                names = (path.name for path in self._locks.iterdir())
+                others = {name for name in names if re.fullmatch(r"all|\d+-of-\d+", name)}
                 for name in {mine, *others}:
                     if name != mine and shard is not None and name.endswith(f"-of-{shard[1]}"):
                         continue

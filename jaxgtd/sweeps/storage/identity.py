@@ -36,9 +36,8 @@ Keys = Iterable[tuple[str, object]]
 
 def _built_in_name(task: Task) -> str | None:
     name = task.section.get("name")
-    return (
-        canonical(name) if isinstance(name, str) and canonical(name) in problems.BUILT_IN else None
-    )
+    is_built_in = isinstance(name, str) and canonical(name) in problems.BUILT_IN
+    return canonical(name) if is_built_in else None
 
 
 def _is_code(task: Task) -> bool:
@@ -64,7 +63,7 @@ def _problem_keys(task: Task, folder: Path) -> Keys:
         for key, value in changed_fields(task.problem):
             if key != "notes":
                 yield (
-                    {"edges": "transitions or rewards"}.get(key, key.removeprefix("given_")),
+                    "transitions or rewards" if key == "edges" else key.removeprefix("given_"),
                     value,
                 )
 
@@ -78,12 +77,10 @@ def _cell_keys(cell: Cell, folder: Path) -> Iterator[tuple[str, object, Callable
         ("initial_weights", algorithm.initial_weights),
     ]
     yield "[problem] ", experiment.task, lambda: _problem_keys(experiment.task, folder)
-    yield "[sampler] ", experiment.sampling, lambda: changed_fields(experiment.sampling)
-    yield (
-        f"[{algorithm.section}] ",
-        algorithm,
-        lambda: [*common, *changed_fields(algorithm.learner)],
-    )
+    sampling = dict(changed_fields(experiment.sampling)) | dict(experiment.sampling.own or ())
+    yield "[sampler] ", experiment.sampling, lambda: (x for x in sampling.items() if x[0] != "own")
+    section = f"[{algorithm.section}] "
+    yield section, algorithm, lambda: [*common, *changed_fields(algorithm.learner)]
     yield "[step_size] ", cell.step_size, lambda: changed_fields(cell.step_size)
 
 
@@ -102,10 +99,8 @@ def identity(plan: Plan, recording: Recording) -> dict[str, str]:
                     each = values.setdefault((place + section, key), {})
                     each[parts[place + section]] = fingerprint(value)
                 parts[place + section] += 1
-        found[f"{place}root_seed"], found[f"{place}dtype"] = (
-            str(cell.root_seed),
-            cell.experiment.dtype,
-        )
+        found[f"{place}root_seed"] = str(cell.root_seed)
+        found[f"{place}dtype"] = cell.experiment.dtype
     for (section, key), each in values.items():
         column = [each.get(number, "the default") for number in range(parts[section])]
         found[section + key] = column[0] if len(set(column)) == 1 else fingerprint(column)
@@ -119,9 +114,8 @@ def identity(plan: Plan, recording: Recording) -> dict[str, str]:
     found["metrics"] = ", ".join(sorted(recording.metrics))
     if recording.episodes:
         found["episodes"] = str(recording.episodes)
-    return found | {
-        f"the metric {k}": CODE for k, m in recording.metrics.items() if m.needs == "state"
-    }
+    users = [name for name, metric in recording.metrics.items() if metric.needs == "state"]
+    return found | {f"the metric {name}": CODE for name in users}
 
 
 def difference(stored: Mapping[str, str], wanted: Mapping[str, str]) -> str | None:
@@ -165,9 +159,7 @@ def code_digest(group: Group, seeds: range) -> str | None:
 
 
 def code_digests(groups: list[Group], ranges: Iterable[SeedRange]) -> dict[str, str | None]:
-    return {
-        "{}-{}-{}".format(*each): code_digest(groups[each.group], each.seeds) for each in ranges
-    }
+    return {"{}-{}-{}".format(*x): code_digest(groups[x.group], x.seeds) for x in ranges}
 
 
 def probe_errors(group: Group) -> list[float]:

@@ -53,9 +53,8 @@ class RunVariable(NamedTuple):
         return 8 * math.prod(self.sizes.values())
 
     def empty(self) -> np.ndarray:
-        return np.full(
-            tuple(self.sizes.values()), np.nan if self.kind is np.float64 else 0, self.kind
-        )
+        blank = np.nan if self.kind is np.float64 else 0
+        return np.full(tuple(self.sizes.values()), blank, self.kind)
 
 
 def run_variables(plan: Plan, groups: list[Group]) -> dict[str, RunVariable]:
@@ -63,14 +62,12 @@ def run_variables(plan: Plan, groups: list[Group]) -> dict[str, RunVariable]:
     for group, name in itertools.product(groups, metrics):
         for dim, length in zip(metrics[name].dims, group.metrics.shapes[name], strict=False):
             lengths[dim] = max(lengths.get(dim, 0), length)
-    runs = dict(zip(plan.layout.dims, plan.layout.shape, strict=True)) | {
-        "seed": plan.description.seeds
-    }
+    runs = dict(zip(plan.layout.dims, plan.layout.shape, strict=True))
+    runs["seed"] = plan.description.seeds
     found = {}
     for name, metric in metrics.items():
-        along = (
-            {} if metric.at_the_end and not plan.layout.has_horizons else {"step": len(plan.steps)}
-        )
+        has_steps = plan.layout.has_horizons or not metric.at_the_end
+        along = {"step": len(plan.steps)} if has_steps else {}
         sizes = runs | along | {dim: lengths[dim] for dim in metric.dims}
         attributes = {"higher_is_better": int(bool(metric.higher_is_better))}
         if metric.higher_is_better is None:
@@ -123,15 +120,10 @@ def place(targets: Targets, plan: Plan, groups: list[Group], job: Job, piece: Pi
     for name, metric in group.recording.metrics.items():
         inner = tuple(map(slice, group.metrics.shapes[name]))
         if not metric.at_the_end:
-            blocks[name] = (
-                (along, *inner),
-                np.stack([piece.readings[s][name] for s in steps], axis=2),
-            )
+            blocks[name] = (along, *inner), np.stack([piece.readings[s][name] for s in steps], 2)
         else:
-            blocks[name] = (
-                (start, *inner) if plan.layout.has_horizons else inner,
-                piece.finals[steps[-1]][name],
-            )
+            index = (start, *inner) if plan.layout.has_horizons else inner
+            blocks[name] = index, piece.finals[steps[-1]][name]
     # A folder that was carried on may have seen a run diverge at a step that is no longer kept.
     seen = np.array([*steps, 0])[np.searchsorted(steps, piece.diverged_at)]
     diverged = np.where(piece.diverged_at < 0, 0, seen)
@@ -144,6 +136,5 @@ def place(targets: Targets, plan: Plan, groups: list[Group], job: Job, piece: Pi
         if (new := diverged[row, first:stop]).any():
             # With horizons several blocks share a place, and the shortest that diverged counts.
             old = targets["diverged_at"][runs]
-            targets["diverged_at"][runs] = np.where(
-                (old > 0) & ((new == 0) | (old < new)), old, new
-            )
+            stands = (old > 0) & ((new == 0) | (old < new))
+            targets["diverged_at"][runs] = np.where(stands, old, new)

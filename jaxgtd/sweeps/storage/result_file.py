@@ -62,9 +62,8 @@ def write_result(
                 frame.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w"))
                 for name, (sizes, kind, attributes) in variables.items():
                     blank = np.nan if kind is np.float64 else None
-                    file.create_variable(name, tuple(sizes), kind, fillvalue=blank).attrs.update(
-                        attributes
-                    )
+                    variable = file.create_variable(name, tuple(sizes), kind, fillvalue=blank)
+                    variable.attrs.update(attributes)
             stream.check()
             with h5py.File(stream, "r+") as file:
                 for _ in fill({name: file[name] for name in variables}):

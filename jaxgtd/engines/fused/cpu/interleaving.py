@@ -23,12 +23,8 @@ def interleaved(stages: Stages, in_lanes: int) -> dict[Memory, int]:
     for (memory, _), each in distances.items():
         length = math.gcd(*(distance - each[0] for distance in each))
         one_from_each_block = length > 1 and length * len(each) == memory.size
-        if (
-            one_from_each_block
-            and memory.space == "own"
-            and memory.kind != BOOL
-            and memory not in fixed
-        ):
+        is_own_number = memory.space == "own" and memory.kind != BOOL
+        if one_from_each_block and is_own_number and memory not in fixed:
             found[memory] = len(each)
     return found
 

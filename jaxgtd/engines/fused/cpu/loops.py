@@ -77,9 +77,8 @@ class _Loops:
     def __init__(self, stages: Stages, layout: Tiling) -> None:
         self.stages, self.layout, self.code = stages, layout, Code(layout.lanes, _LONGEST_BLOCK)
         self.plan = plan(stages.step, layout.group, layout.setting_tiles)
-        self._vectors = {
-            space: stages.words(space) for space in stages.memories
-        } | self.plan.vectors
+        words = {space: stages.words(space) for space in stages.memories}
+        self._vectors = words | self.plan.vectors
 
     def _scheduled(self, t: Index, setting: Index, common: bool) -> Place:
         """Return where a step's schedule is tabulated.
@@ -137,9 +136,8 @@ class _Loops:
             first = code.let(f"and i64 {t}, {-lanes}")
             one = self._emitter(first, 0, 0, setting, 1)
             places = {**one.places, "scheduled": self._scheduled(first, setting, common=False)}
-            Emitter(code, places, code.let(f"add {vector} {one.time}, {counting}"), TIME).emit(
-                items
-            )
+            times = code.let(f"add {vector} {one.time}, {counting}")
+            Emitter(code, places, times, TIME).emit(items)
 
     def _steps(self, start: str, stop: str, group: Index) -> None:
         code, phases = self.code, self.plan.phases

@@ -50,7 +50,7 @@ def _used_by(item: Item) -> Iterator[Node]:
 
 def _cut(items: Sequence[Item]) -> list[list[Item]]:
     last_use = {node: place for place, item in enumerate(items) for node in _used_by(item)}
-    reads = {at: item for at, item in enumerate(items) if getattr(item, "op", "") == "read"}
+    reads = {at: x for at, x in enumerate(items) if isinstance(x, Node) and x.op == "read"}
     last_read = {index: place for place, read in reads.items() for index in _used_by(read)}
     parts: list[list[Item]] = [[]]
     alive: set[Node] = set()

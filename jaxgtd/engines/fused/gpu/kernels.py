@@ -37,21 +37,10 @@ THREADS = 64
 SPAN = ("start", "stop", "setting_count", "run_count")
 # Each kernel's parameters: the buffers that it only reads, and then those that it writes.
 # XLA passes a buffer that is updated in place twice, as an operand and as a result.
+_COMMON, _STATE = ("span", "constants", "settings"), ("old_shared", "old_own")
 PARAMETERS = {
-    "schedule": (("span", "constants", "settings"), ("scheduled",)),
-    "advance": (
-        (
-            "span",
-            "constants",
-            "settings",
-            "tables",
-            "streams",
-            "scheduled",
-            "old_shared",
-            "old_own",
-        ),
-        ("shared", "own"),
-    ),
+    "schedule": (_COMMON, ("scheduled",)),
+    "advance": ((*_COMMON, "tables", "streams", "scheduled", *_STATE), ("shared", "own")),
 }
 # A thread has at most 255 registers, and the step's own values need some.
 _STATE_REGISTERS = 144

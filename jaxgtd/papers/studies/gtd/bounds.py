@@ -5,11 +5,16 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 import jaxgtd
-from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import Judgement, all_of, lies_under, within
-from jaxgtd.papers.studies.gtd import figures
 from jaxgtd.papers.studies.gtd.rates import is_of_order
-from jaxgtd.papers.studies.gtd.runs import LEVEL, RunsOfSchedule, schedules, with_constants
+from jaxgtd.papers.studies.gtd.runs import (
+    LEVEL,
+    RunsOfSchedule,
+    learners,
+    schedules,
+    with_constants,
+)
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, SUPPORTED, Finding, Study
 
 THEOREM_2 = "bound_estimation_error_wang_theorem_2"
@@ -26,30 +31,27 @@ def _under(found: list[RunsOfSchedule], name: str, level: float | None) -> tuple
 
 
 def _gap_figure(found: list[RunsOfSchedule]) -> Figure:
-    figure, axes = figures.panels(1, 3, sharey=True)
+    figure, axes = figures.log_panels(1, 3, sharey=True)
     blue, red = figures.COLOURS[:2]
     for (name, _, runs), ax in zip(found, axes, strict=True):
         cell = runs.sel(algorithm="gtd2").isel(off_policy=1)
         figures.draw_mean(ax, cell["gap"], blue, label="mean gap")
-        figures.draw(
-            ax, cell["bound_gap_wang_lemma_1"], color=blue, linestyle="--", label="Lemma 1"
-        )
-        figures.draw(
-            ax, cell["gap"].quantile(LEVEL, "seed"), color=red, label=f"{LEVEL:.0%} quantile"
-        )
+        lemma, quantile = cell["bound_gap_wang_lemma_1"], cell["gap"].quantile(LEVEL, "seed")
+        figures.draw(ax, lemma, color=blue, linestyle="--", label="Lemma 1")
+        figures.draw(ax, quantile, color=red, label=f"{LEVEL:.0%} quantile")
         theorem = cell["bound_gap_wang_theorem_1"]
         figures.draw(ax, theorem, color=red, linestyle="--", label="Theorem 1")
         largest = float(cell["wang_lemma_1_largest_error"])
         ax.axhline(largest, color="0.2", linestyle=":", label="no gap is greater")
         ax.set_title(f"GTD2 off policy, α = {name}", size=figures.FONT)
         ax.set_xlabel("horizon" if name == "c/√T" else "updates")
-    return with_one_legend(figure)
+    return figures.with_one_legend(figure)
 
 
 def _proposition(study: Study) -> Finding:
     sweep, judged = study.sweep("features"), []
     sweep["sweep"] = sweep.pop("cases")["norm"]["sweep"]
-    figure, axes = figures.panels(1, 2)
+    figure, axes = figures.log_panels(1, 2)
     for name, colour in zip(("GTD", "GTD2"), figures.COLOURS, strict=False):
         found = jaxgtd.bounds(sweep | {"algorithm": sweep["algorithm"] | {"name": name}})
         norms = found["feature_scale"].values
@@ -72,7 +74,7 @@ def _proposition(study: Study) -> Finding:
         criterion="It is at least the exact constant, at every norm of the features.",
         expected=NOT_SUPPORTED,
         quantity="the least ratio to the exact constant",
-        figure=study.save(with_one_legend(figure), "constants"),
+        figure=study.save(figures.with_one_legend(figure), "constants"),
         sweeps=("features",),
     )
 
@@ -105,24 +107,23 @@ def check_gap_bounds(study: Study) -> list[Finding]:
 
 
 def _error_figure(found: list[RunsOfSchedule]) -> Figure:
-    figure, axes = figures.panels(1, 3, sharey=True)
+    figure, axes = figures.log_panels(1, 3, sharey=True)
     for (name, _, runs), ax in zip(found, axes, strict=True):
-        for cell, style in figures.learners(runs):
+        for cell, style in learners(runs):
             figures.draw_mean(ax, cell["estimation_error"], **style)
             figures.draw(ax, cell[THEOREM_2], **figures.GUIDE | {"color": style["color"]})
         ax.set_title(f"α = {name}", size=figures.FONT)
         ax.set_xlabel("horizon" if name == "c/√T" else "updates")
     axes[0].set_ylabel("mean estimation error")
     axes[0].plot([], [], label="Theorem 2's order", **figures.GUIDE)
-    return with_one_legend(figure)
+    return figures.with_one_legend(figure)
 
 
 def _against_mixing(floors: xr.Dataset, step_size: float) -> str:
     times, errors = floors["mixing_time"], floors["estimation_error"].isel(step=-1).mean("seed")
     ratios = errors / ((1 + times) * step_size) ** 0.5
-    listed = ", ".join(
-        f"{r:.2g} at τ = {t:g}" for r, t in zip(ratios.values, times.values, strict=True)
-    )
+    pairs = zip(ratios.values, times.values, strict=True)
+    listed = ", ".join(f"{ratio:.2g} at τ = {time:g}" for ratio, time in pairs)
     return f"With a constant step, GTD2's last error over √((1+τ) o₁) is {listed}."
 
 

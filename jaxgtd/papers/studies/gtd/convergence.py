@@ -2,10 +2,9 @@
 
 import xarray as xr
 
-from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import Judgement, stays_bounded
-from jaxgtd.papers.studies.gtd import figures
-from jaxgtd.papers.studies.gtd.runs import window
+from jaxgtd.papers.studies.gtd.runs import learners, window
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 
 _SLOWEST = -0.25
@@ -20,13 +19,13 @@ def keeps_falling(errors: xr.DataArray) -> Judgement:
 
 def check_convergence(study: Study) -> list[Finding]:
     runs = study.run("rates").sel(case="root", drop=True)
-    figure, axes = figures.panels(1, 2)
-    for cell, style in figures.learners(runs):
+    figure, axes = figures.log_panels(1, 2)
+    for cell, style in learners(runs):
         for ax, metric in zip(axes, ("squared_error", "gap"), strict=True):
             figures.draw_mean(ax, cell[metric], **style)
     axes[0].set(xlabel="updates", ylabel="mean ‖θ − θ*‖²")
     axes[1].set(xlabel="updates", ylabel="mean gap")
-    saved = study.save(with_one_legend(figure), "convergence")
+    saved = study.save(figures.with_one_legend(figure), "convergence")
     return [
         keeps_falling(runs["squared_error"].isel(off_policy=place, drop=True)).finding(
             id,

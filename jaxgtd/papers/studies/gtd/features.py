@@ -4,9 +4,8 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from jaxgtd.analysis import fit_rate
-from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import Judgement, log_slope, measured_exponent
-from jaxgtd.papers.studies.gtd import figures
 from jaxgtd.papers.studies.study import MEASURED, Finding, Study
 
 _PAIRS = (
@@ -34,14 +33,13 @@ def _measured(runs: xr.Dataset, setting: str, word: str, ax: Axes) -> Judgement:
 
 def check_features(study: Study) -> list[Finding]:
     runs = study.run("features").isel(step=-1)
-    figure, axes = figures.panels(1, 2, sharey=True)
+    figure, axes = figures.log_panels(1, 2, sharey=True)
     judged = {}
-    for ax, case, setting in zip(
-        axes, ("norm", "number"), ("feature_scale", "features"), strict=True
-    ):
+    settings = {"norm": "feature_scale", "number": "features"}
+    for ax, (case, setting) in zip(axes, settings.items(), strict=True):
         judged[case] = _measured(runs.isel(cell=runs["case"].values == case), setting, case, ax)
         ax.set_xlabel(f"the features' {case}")
-    saved = study.save(with_one_legend(figure), "features")
+    saved = study.save(figures.with_one_legend(figure), "features")
     return [
         judged[case].finding(
             id,

@@ -3,7 +3,7 @@
 import xarray as xr
 from matplotlib.figure import Figure
 
-from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import (
     Judgement,
     all_of,
@@ -12,7 +12,6 @@ from jaxgtd.papers.studies.criteria import (
     increasing,
     together,
 )
-from jaxgtd.papers.studies.gtd import figures
 from jaxgtd.papers.studies.gtd.runs import EXPERIMENT_STEPS, window
 from jaxgtd.papers.studies.study import MEASURED, NOT_SUPPORTED, SUPPORTED, Finding, Study
 
@@ -29,7 +28,7 @@ def _chains(gap: xr.DataArray) -> dict[str, xr.DataArray]:
 
 
 def _figure(gap: xr.DataArray) -> Figure:
-    figure, axes = figures.panels(2, 3, sharex=True, sharey="col")
+    figure, axes = figures.log_panels(2, 3, sharex=True, sharey="col")
     for column, (case, name) in enumerate(EXPERIMENT_STEPS.items()):
         for row, replay in enumerate(("no replay", "replay")):
             chains = _chains(gap.sel(case=case).isel(replay=row))
@@ -38,7 +37,7 @@ def _figure(gap: xr.DataArray) -> Figure:
             axes[row, column].set_title(f"{name}, {replay}", size=figures.FONT)
             axes[row, 0].set_ylabel("mean gap")
         axes[1, column].set_xlabel("updates")
-    return with_one_legend(figure)
+    return figures.with_one_legend(figure)
 
 
 def floor_grows(gap: xr.DataArray) -> Judgement:

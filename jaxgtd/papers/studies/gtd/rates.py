@@ -5,12 +5,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import Judgement, all_of, stays_bounded
-from jaxgtd.papers.studies.gtd import figures
 from jaxgtd.papers.studies.gtd.runs import (
     LEVEL,
     RunsOfSchedule,
+    learners,
     schedules,
     spread,
     spread_stays_bounded,
@@ -39,9 +39,9 @@ def _guide(ax: Axes, order: xr.DataArray, curves: xr.DataArray, label: str) -> N
 
 
 def _figure(found: list[RunsOfSchedule]) -> Figure:
-    figure, axes = figures.panels(2, 3, sharex="col")
+    figure, axes = figures.log_panels(2, 3, sharex="col")
     for (name, _, runs), (above, below) in zip(found, axes.T, strict=True):
-        for cell, style in figures.learners(runs):
+        for cell, style in learners(runs):
             figures.draw_mean(above, cell["gap"], **style)
             figures.draw(below, spread(cell["gap"]), **style)
         label = "o₁ above and o₂ below, scaled"
@@ -51,7 +51,7 @@ def _figure(found: list[RunsOfSchedule]) -> Figure:
         below.set_xlabel("horizon T" if name == "c/√T" else "updates T")
     axes[0, 0].set_ylabel("mean gap")
     axes[1, 0].set_ylabel(f"{LEVEL:.0%} quantile − median")
-    return with_one_legend(figure)
+    return figures.with_one_legend(figure)
 
 
 def _mean(id: str, schedule: RunsOfSchedule, figure: str) -> Finding:
@@ -76,7 +76,7 @@ def _mean(id: str, schedule: RunsOfSchedule, figure: str) -> Finding:
 def _early(study: Study) -> Finding:
     runs = study.run("early")
     gap, first = runs["gap"], int(runs["step"][0])
-    figure, ax = figures.panels(1, 1)
+    figure, ax = figures.log_panels(1, 1)
     figures.draw_mean(ax, gap / runs[O1], figures.COLOURS[0])
     ax.set(xlabel="horizon T", ylabel="mean gap / o₁")
     judged = stays_bounded(gap, runs[O1], window=(first, 100 * first))
@@ -107,7 +107,7 @@ def _spread(id: str, schedule: RunsOfSchedule, figure: str) -> Finding:
 
 
 def _floor_figure(runs: xr.Dataset) -> Figure:
-    figure, (left, right) = figures.panels(1, 2)
+    figure, (left, right) = figures.log_panels(1, 2)
     for hold, colour in zip(runs["hold"].values, figures.COLOURS, strict=False):
         cell = runs.sel(hold=hold)
         label = f"hold {hold:g}, τ = {float(cell['mixing_time']):g}"
@@ -116,7 +116,7 @@ def _floor_figure(runs: xr.Dataset) -> Figure:
     _guide(right, runs[O2], spread(runs["gap"]), "o₂, scaled")
     left.set(xlabel="updates", ylabel="mean gap")
     right.set(xlabel="updates", ylabel=f"{LEVEL:.0%} quantile − median")
-    return with_one_legend(figure)
+    return figures.with_one_legend(figure)
 
 
 def check_rates(study: Study) -> list[Finding]:

@@ -3,9 +3,8 @@
 import xarray as xr
 from matplotlib.figure import Figure
 
-from jaxgtd.analysis.plots.canvas import with_one_legend
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import increasing
-from jaxgtd.papers.studies.gtd import figures
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, SUPPORTED, Finding, Study
 
 _GAIN = 1.1  # a pool that changes nothing must be able to fail, so it needs a margin
@@ -29,15 +28,15 @@ _REGIMES = (
 
 
 def _figure(gap: xr.DataArray) -> Figure:
-    figure, axes = figures.panels(1, 2, sharey=True)
+    figure, axes = figures.log_panels(1, 2, sharey=True)
     for scale, ax in zip(gap["scale"].values, axes, strict=True):
         for (case, label), colour in zip(_POOLS.items(), figures.COLOURS, strict=False):
-            dashes = {"linestyle": "--"} if case == "short" else {}
-            figures.draw_mean(ax, gap.sel(case=case, scale=scale), colour, label=label, **dashes)
+            errors, line = gap.sel(case=case, scale=scale), "--" if case == "short" else "-"
+            figures.draw_mean(ax, errors, colour, label=label, linestyle=line)
         ax.set_title(f"α = {scale:g}", size=figures.FONT)
         ax.set_xlabel("updates")
     axes[0].set_ylabel("mean gap")
-    return with_one_legend(figure)
+    return figures.with_one_legend(figure)
 
 
 def _in_the_experiment(gap: xr.DataArray) -> tuple[str, ...]:

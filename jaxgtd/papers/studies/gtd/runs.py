@@ -1,11 +1,14 @@
 """The runs that several claims share, and the rules by which their rates are judged."""
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.cells import at, describe, indices, labels_of
+from jaxgtd.analysis.plots.styles import COLOURS
+from jaxgtd.analysis.sample import bootstrap_interval, resampled_quantiles
 from jaxgtd.analysis.slopes import columns_from
 from jaxgtd.papers.studies.criteria import Judgement, all_of, log_slope, within
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, Study
@@ -13,7 +16,6 @@ from jaxgtd.papers.studies.study import NOT_SUPPORTED, Study
 LEVEL = 0.95  # 1 − δ, at the bounds' default δ
 EXPERIMENT_STEPS = {"constant": "α = 0.001", "root": "α = 0.015/√t", "inverse": "α = 0.03/t"}
 _TOLERANCE = 0.1
-_RESAMPLES = 200
 
 
 class RunsOfSchedule(NamedTuple):
@@ -64,24 +66,28 @@ def spread(errors: xr.DataArray) -> xr.DataArray:
 
 def spread_stays_bounded(errors: xr.DataArray, reference: xr.DataArray) -> Judgement:
     """Judge the slope of `spread` / `reference` over the last two decades, by resampling seeds."""
-    columns, most, seeds = _columns(errors), tolerance(reference), errors.sizes["seed"]
-    steps, errors = errors["step"].values[columns], errors.transpose(..., "step", "seed")
-    draws = np.random.default_rng(0).integers(seeds, size=(_RESAMPLES, seeds))
-    draws = np.vstack([np.arange(seeds), draws])
-    cells = []
+    columns, most, cells = _columns(errors), tolerance(reference), []
+    steps, errors = errors["step"].values[columns], errors.transpose(..., "seed", "step")
     for index, labels in zip(indices(errors), labels_of(errors), strict=True):
-        runs = at(errors, index)[columns]
-        if not np.isfinite(runs).all():
-            one = Judgement(NOT_SUPPORTED, np.nan, (np.nan, np.nan), ("Some runs diverged.",))
-        else:
-            median, upper = np.quantile(runs[:, draws], [0.5, LEVEL], axis=-1)
-            slopes = log_slope(steps, (upper - median).T / at(reference, index)[columns])
-            value, margin = slopes[0], 1.96 * slopes[1:].std(ddof=1)
+        runs, order = at(errors, index)[:, columns], at(reference, index)[columns]
+        one = Judgement(NOT_SUPPORTED, np.nan, (np.nan, np.nan), ("Some runs diverged.",))
+        if np.isfinite(runs).all():
+            ends = np.quantile(runs, [0.5, LEVEL], axis=0), resampled_quantiles(runs, [0.5, LEVEL])
+            slope, draws = (log_slope(steps, (upper - median) / order) for median, upper in ends)
+            value, low, high = bootstrap_interval(float(slope), draws, len(runs), 0.95)
             detail = (
-                f"The slope of spread/o₂ is {value:z.3f} (95% interval {value - margin:z.3f} to"
-                f" {value + margin:z.3f}) over steps {steps[0]:,} to {steps[-1]:,}."
+                f"The slope of spread/o₂ is {value:z.3f} (95% interval {low:z.3f} to"
+                f" {high:z.3f}) over steps {steps[0]:,} to {steps[-1]:,}."
             )
-            one = within(value, value - margin, value + margin, most=most)
-            one = one._replace(details=(detail,))
+            one = within(value, low, high, most=most)._replace(details=(detail,))
         cells.append(one.named(describe(labels)))
     return all_of(cells)
+
+
+def learners(runs: xr.Dataset) -> Iterator[tuple[xr.Dataset, dict[str, Any]]]:
+    """Yield each learner's runs on policy and off, with its colour and label."""
+    colours = iter(COLOURS)
+    for name in runs["algorithm"].values:
+        for place, policy in enumerate(("on", "off")):
+            style = {"color": next(colours), "label": f"{name.upper()}, {policy} policy"}
+            yield runs.sel(algorithm=name).isel(off_policy=place), style

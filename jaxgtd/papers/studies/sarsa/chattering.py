@@ -6,8 +6,9 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.plots.styles import COLOURS
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import Judgement
-from jaxgtd.papers.studies.sarsa import figures, judging
+from jaxgtd.papers.studies.sarsa import judging
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 
 _NAMES = {"softmax": "softmax, inverse temperature 1", "epsilon_greedy": "ε-greedy, ε = 0.1"}
@@ -37,13 +38,14 @@ def _figure(study: Study, third: xr.DataArray, squares: xr.DataArray) -> str:
         run = third.sel(case=case).isel(scale=0, seed=0)
         left.plot(run.step / 1000, run, color=colour, label=name)
         means = [judging.mean_of(runs) for _, runs in judging.cells(squares.sel(case=case))]
-        figures.band(right, squares.scale, np.sqrt(means).T, colour, name, marker="o", markersize=4)
+        figures.band(
+            right, squares.scale, np.sqrt(means).T, colour, label=name, marker="o", markersize=4
+        )
     left.set_ylim(-2, -0.8)  # θ₃ stays between the two rewards, and the legend goes above
     title = f"One run with the step {third.scale[0].item():g}"
     figures.frame(left, title, "thousands of updates", "θ₃", "", "upper right")
-    figures.frame(
-        right, "All runs, over their second half", "step size α", "root mean square of θ₃ + 1.5"
-    )
+    y_label = "root mean square of θ₃ + 1.5"
+    figures.frame(right, "All runs, over their second half", "step size α", y_label)
     return study.save(figure, "gordon")
 
 

@@ -7,10 +7,10 @@ import numpy as np
 import xarray as xr
 from scipy.linalg import expm
 
-from jaxgtd.papers.studies import criteria
+from jaxgtd.papers.studies import criteria, figures
 from jaxgtd.papers.studies.criteria import Judgement
-from jaxgtd.papers.studies.sarsa import exact, figures, judging
-from jaxgtd.papers.studies.sarsa.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.sarsa import exact, judging
 from jaxgtd.papers.studies.sarsa.judging import CLOSE
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 from jaxgtd.theory.solutions.control import Root

@@ -2,11 +2,10 @@
 
 import xarray as xr
 
-from jaxgtd.analysis.plots.canvas import with_one_legend
-from jaxgtd.papers.studies import criteria
+from jaxgtd.papers.studies import criteria, figures
 from jaxgtd.papers.studies.criteria import Judgement
-from jaxgtd.papers.studies.sarsa import figures, judging
-from jaxgtd.papers.studies.sarsa.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.sarsa import judging
 from jaxgtd.papers.studies.sarsa.judging import CLOSE, NEAR_PREDICTION
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 
@@ -26,20 +25,17 @@ def _figure(study: Study, decaying: xr.Dataset, constant: xr.Dataset, sharp: xr.
     for ax, result, part in ((left, decaying, "decaying"), (middle, constant, "constant")):
         figures.curves(ax, result.squared_error)
         figures.overlay(ax, result.asymptotic_squared_error, "predicted", 100, **PREDICTED)
-        figures.overlay(
-            ax, result[f"bound_squared_error_zou_theorem_3_{part}"], "Theorem 3", **BOUND
-        )
+        bound = result[f"bound_squared_error_zou_theorem_3_{part}"]
+        figures.overlay(ax, bound, "Theorem 3", **BOUND)
         title = f"{part.capitalize()} steps,\ninverse temperature 0.003"
         figures.frame(ax, title, "updates T", ERROR, legend=None)
     figures.curves(right, (sharp.squared_error * sharp.step).sel(step=slice(30, None)))
-    figures.overlay(
-        right, sharp.asymptotic_squared_error * sharp.step, "predicted", 30, **PREDICTED
-    )
+    predicted = sharp.asymptotic_squared_error * sharp.step
+    figures.overlay(right, predicted, "predicted", 30, **PREDICTED)
     right.set_ylim(bottom=0)
-    figures.frame(
-        right, "Decaying steps,\ninverse temperature 1", "updates T", f"T × {ERROR}", "x", None
-    )
-    return study.save(with_one_legend(figure), "fitted")
+    title = "Decaying steps,\ninverse temperature 1"
+    figures.frame(right, title, "updates T", f"T × {ERROR}", "x", None)
+    return study.save(figures.with_one_legend(figure), "fitted")
 
 
 def check_fitted(study: Study) -> list[Finding]:

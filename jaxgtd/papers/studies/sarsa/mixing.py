@@ -4,10 +4,10 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.plots.styles import COLOURS
-from jaxgtd.papers.studies import criteria
+from jaxgtd.papers.studies import criteria, figures
 from jaxgtd.papers.studies.criteria import Judgement
-from jaxgtd.papers.studies.sarsa import figures, judging
-from jaxgtd.papers.studies.sarsa.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.sarsa import judging
 from jaxgtd.papers.studies.study import MEASURED, SUPPORTED, Finding, Study
 
 _CASES = {
@@ -25,19 +25,11 @@ def _figure(study: Study, result: xr.Dataset) -> str:
     for colour, case in zip(COLOURS, _CASES, strict=False):
         own = result.sel(case=case)
         relaxation, last = 1 / (1 - own.second_eigenvalue), own.isel(step=-1)
-        numbers = np.transpose(
-            [judging.mean_of(runs) for _, runs in judging.cells(_constants(own))]
-        )
-        figures.band(
-            left, relaxation, numbers, colour, f"{case} features", marker="o", markersize=4
-        )
-        left.plot(
-            relaxation,
-            last.asymptotic_squared_error * last.step,
-            color=colour,
-            label="predicted",
-            **PREDICTED,
-        )
+        numbers = np.transpose([judging.mean_of(x) for _, x in judging.cells(_constants(own))])
+        label = f"{case} features"
+        figures.band(left, relaxation, numbers, colour, label=label, marker="o", markersize=4)
+        predicted = last.asymptotic_squared_error * last.step
+        left.plot(relaxation, predicted, color=colour, label="predicted", **PREDICTED)
     # The bound depends on the rewards only through the largest, so the cases share it.
     bound = last.bound_squared_error_zou_theorem_1 * last.step
     right.plot(relaxation, bound, color="0.3", marker="o", markersize=4, **BOUND)

@@ -6,8 +6,9 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.analysis.plots.styles import COLOURS
+from jaxgtd.papers.studies import figures
 from jaxgtd.papers.studies.criteria import Judgement
-from jaxgtd.papers.studies.sarsa import exact, figures, judging
+from jaxgtd.papers.studies.sarsa import exact, judging
 from jaxgtd.papers.studies.study import MEASURED, Finding, Study
 from jaxgtd.problems.finite import FiniteProblem
 
@@ -79,7 +80,7 @@ def check_quality(study: Study) -> list[Finding]:
         valuer, own = Valuer(problem), weights.sel(case=case)
         rows = [_shares(problem, beta, own, valuer) for beta in own["inverse_temperature"].values]
         betas, limits, runs = zip(*rows, strict=True)
-        figures.band(ax, betas, np.transpose(runs), COLOURS[0], "the runs' last policies")
+        figures.band(ax, betas, np.transpose(runs), COLOURS[0], label="the runs' last policies")
         x, y = np.repeat(betas, [*map(len, limits)]), np.concatenate(limits)
         ax.plot(x, y, "o", color="black", fillstyle="none", label="stable fixed points, exact")
         ax.axhline(1, color="0.4", linestyle="--", linewidth=1, label="optimal")

@@ -3,9 +3,9 @@
 import xarray as xr
 
 from jaxgtd.analysis import log_cubed_over_t
-from jaxgtd.papers.studies import criteria
-from jaxgtd.papers.studies.sarsa import figures, judging
-from jaxgtd.papers.studies.sarsa.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies import criteria, figures
+from jaxgtd.papers.studies.figures import BOUND, ERROR, PREDICTED
+from jaxgtd.papers.studies.sarsa import judging
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 
 _ORDER = "The slope of error/(log³T/T) over the last 1.5 decades is below 0.1, on both problems."
@@ -19,15 +19,13 @@ def _headline(study: Study, result: xr.Dataset) -> str:
     figures.overlay(whole, result.bound_squared_error_zou_theorem_1, "Theorem 1", 30, **BOUND)
     later = steps[steps >= 30]
     whole.plot(later, log_cubed_over_t(later), "--", color="0.4", linewidth=1, label="log³T/T")
-    figures.frame(
-        whole, "SARSA under Theorem 1's assumptions", "updates T", ERROR, legend="lower left"
-    )
+    title = "SARSA under Theorem 1's assumptions"
+    figures.frame(whole, title, "updates T", ERROR, legend="lower left")
     figures.curves(scaled, (errors * steps).sel(step=slice(100, None)))
     figures.overlay(scaled, predicted * steps, "predicted constant", 100, **PREDICTED)
     scaled.set_ylim(bottom=0)
-    figures.frame(
-        scaled, "The rate is 1/T, with the predicted constant", "updates T", f"T × {ERROR}", "x"
-    )
+    title = "The rate is 1/T, with the predicted constant"
+    figures.frame(scaled, title, "updates T", f"T × {ERROR}", "x")
     return study.save(figure, "rate")
 
 

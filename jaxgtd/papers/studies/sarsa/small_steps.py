@@ -6,9 +6,9 @@ import xarray as xr
 import jaxgtd
 from jaxgtd import analysis
 from jaxgtd.analysis.plots.styles import COLOURS
-from jaxgtd.papers.studies import criteria
-from jaxgtd.papers.studies.sarsa import figures, judging
-from jaxgtd.papers.studies.sarsa.figures import ERROR, PREDICTED
+from jaxgtd.papers.studies import criteria, figures
+from jaxgtd.papers.studies.figures import ERROR, PREDICTED
+from jaxgtd.papers.studies.sarsa import judging
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 
 # Between these values of 2gκ, the terms in 1/T and T^(−2gκ) stay comparable for many decades.
@@ -22,9 +22,8 @@ def _figure(
     figures.curves(left, errors)
     figures.frame(left, "Steps scale/t, all too small for Theorem 1", "updates T", ERROR)
     scales = np.linspace(0, 1.2 * least, 200)
-    right.plot(
-        scales, -np.minimum(1, 2 * scales * kappa), color="black", label="−min(1, 2gκ)", **PREDICTED
-    )
+    predicted = -np.minimum(1, 2 * scales * kappa)
+    right.plot(scales, predicted, color="black", label="−min(1, 2gκ)", **PREDICTED)
     spans = [rates.exponent - rates.low, rates.high - rates.exponent]
     right.errorbar(
         rates.scale, rates.exponent, spans, fmt="o", color=COLOURS[0], markersize=4, label="fitted"
@@ -37,10 +36,8 @@ def _figure(
 
 
 def check_small_steps(study: Study) -> list[Finding]:
-    errors, answers = (
-        study.run("small_steps").squared_error,
-        jaxgtd.solve(study.sweep("small_steps"))[0],
-    )
+    errors = study.run("small_steps").squared_error
+    answers = jaxgtd.solve(study.sweep("small_steps"))[0]
     kappa = answers["fixed_points"][0]["contraction"]
     least = answers["assumptions"]["step_size"]["scale"]
     window, gain = judging.window(errors), 2 * kappa * errors.scale.values

@@ -9,9 +9,9 @@ import xarray as xr
 import jaxgtd
 from jaxgtd import analysis
 from jaxgtd.analysis.plots.drawing import add_colour_bar
-from jaxgtd.papers.studies import criteria
+from jaxgtd.papers.studies import criteria, figures
 from jaxgtd.papers.studies.criteria import Judgement
-from jaxgtd.papers.studies.sarsa import exact, figures, judging
+from jaxgtd.papers.studies.sarsa import exact, judging
 from jaxgtd.papers.studies.study import SUPPORTED, Finding, Study
 from jaxgtd.problems import FiniteProblem
 
@@ -82,13 +82,8 @@ def _figure(study: Study, rates: xr.Dataset, branch: Branch, certified: float) -
         label="2gκ = 1",
     )
     ax.axvline(branch.edge, color="black", linewidth=2, label="κ = 0")
-    figures.frame(
-        ax,
-        "Where SARSA converges",
-        "inverse temperature",
-        "scale g of the steps g/t",
-        legend="lower center",
-    )
+    labels = "Where SARSA converges", "inverse temperature", "scale g of the steps g/t"
+    figures.frame(ax, *labels, legend="lower center")
     ax.set(xlim=x[[0, -1]], ylim=y[[0, -1]])
     return study.save(figure, "map")
 

@@ -1,0 +1,46 @@
+"""The package stays easy to find one's way in."""
+
+import ast
+import graphlib
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+import jaxgtd
+
+ROOT = Path(jaxgtd.__file__).parent
+FILES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+}
+
+
+def imported(text):
+    """Return the package's modules that a file imports, anywhere in it."""
+    found = set()
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.ImportFrom):
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                found.add(inner if inner in FILES else node.module)
+    return found & set(FILES)
+
+
+def order_of(texts):
+    graph = {name: imported(text) - {name} for name, text in texts.items()}
+    return list(graphlib.TopologicalSorter(graph).static_order())
+
+
+def test_no_files_import_each_other():
+    texts = {name: path.read_text("utf-8") for name, path in FILES.items()}
+    assert set(order_of(texts)) == set(FILES)
+    texts["jaxgtd.errors"] += "def late():\n    from jaxgtd.values import shown\n"
+    with pytest.raises(graphlib.CycleError):
+        order_of(texts)
+
+
+def test_no_folder_but_the_learners_holds_over_18_modules():
+    sizes = Counter(path.parent for path in FILES.values())
+    del sizes[ROOT / "algorithms"]
+    assert max(sizes.values()) <= 18
