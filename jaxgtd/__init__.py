@@ -9,10 +9,7 @@ from jaxgtd.version import __version__ as __version__
 if TYPE_CHECKING:
     from jaxgtd.algorithms.protocols import Recursion
     from jaxgtd.analysis import fit_rate
-    from jaxgtd.api.bounds import bounds
-    from jaxgtd.api.predict import predict
-    from jaxgtd.api.run import run
-    from jaxgtd.api.solve import solve
+    from jaxgtd.api import bounds, predict, run, solve
     from jaxgtd.metrics import Metric
     from jaxgtd.sweeps.config.problem_section import load_problem
     from jaxgtd.sweeps.storage.result_file import open_result
@@ -38,13 +35,13 @@ _HOMES = {
     "Metric": "metrics",
     "Recursion": "algorithms.protocols",
     "Solution": "theory.solutions.solution",
-    "bounds": "api.bounds",
+    "bounds": "api",
     "fit_rate": "analysis",
     "load_problem": "sweeps.config.problem_section",
     "open_result": "sweeps.storage.result_file",
-    "predict": "api.predict",
-    "run": "api.run",
-    "solve": "api.solve",
+    "predict": "api",
+    "run": "api",
+    "solve": "api",
 }
 _PACKAGES = ("algorithms", "analysis", "kernels", "problems", "samplers", "testing")
 

@@ -14,11 +14,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.cells import (
-    Against,
-    Errors,
     Labels,
-    as_errors,
-    as_numbers,
     at,
     axes_of,
     describe,
@@ -27,6 +23,7 @@ from jaxgtd.analysis.cells import (
     labels_of,
     per_cell,
 )
+from jaxgtd.analysis.inputs import Against, Errors, as_errors, as_numbers
 from jaxgtd.analysis.sample import Sample, read_block, sample_of
 from jaxgtd.errors import InputError, suggestion
 from jaxgtd.typing import Floats

@@ -9,19 +9,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 from scipy.special import bdtr
 
-from jaxgtd.analysis.cells import (
-    Errors,
-    as_errors,
-    as_numbers,
-    axes_of,
-    by_episode,
-    frame_of,
-    gather,
-    has_direction,
-    indices,
-    is_reward,
-    scale_name,
-)
+from jaxgtd.analysis.cells import axes_of, frame_of, gather, indices, scale_name
 from jaxgtd.analysis.curves import (
     Curve,
     best_of,
@@ -30,6 +18,14 @@ from jaxgtd.analysis.curves import (
     grouped,
     scored,
     scored_columns,
+)
+from jaxgtd.analysis.inputs import (
+    Errors,
+    as_errors,
+    as_numbers,
+    by_episode,
+    has_direction,
+    is_reward,
 )
 from jaxgtd.analysis.sample import PIECE, Sample, critical, mean_interval, read, read_block
 from jaxgtd.errors import InputError

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import xarray as xr
 
-from jaxgtd.analysis.cells import Index, Labels, at, by_episode, indices, is_reward, labels_of
+from jaxgtd.analysis.cells import Index, Labels, at, indices, labels_of
+from jaxgtd.analysis.inputs import by_episode, is_reward
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.errors import InputError
 from jaxgtd.typing import Floats, Ints

@@ -7,17 +7,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from jaxgtd.analysis.cells import (
-    Errors,
-    Index,
-    Window,
-    as_errors,
-    as_numbers,
-    at,
-    gather,
-    indices,
-    steps_of,
-)
+from jaxgtd.analysis.cells import Index, at, gather, indices
+from jaxgtd.analysis.inputs import Errors, Window, as_errors, as_numbers, steps_of
 from jaxgtd.analysis.sample import mean_interval, sample_of
 from jaxgtd.analysis.verdicts import FAIL, INCONCLUSIVE, PASS
 from jaxgtd.errors import InputError

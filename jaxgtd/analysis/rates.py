@@ -5,15 +5,13 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, is_time, lines_of
-from jaxgtd.analysis.cells import (
+from jaxgtd.analysis.cells import describe, gather, indices
+from jaxgtd.analysis.inputs import (
     Against,
     Errors,
     Window,
     as_errors,
     as_numbers,
-    describe,
-    gather,
-    indices,
     is_reward,
     steps_of,
 )

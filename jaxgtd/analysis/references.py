@@ -7,7 +7,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, Lines
-from jaxgtd.analysis.cells import ReferenceLike, as_numbers, per_cell, steps_of
+from jaxgtd.analysis.cells import per_cell
+from jaxgtd.analysis.inputs import ReferenceLike, as_numbers, steps_of
 from jaxgtd.errors import InputError, suggestion
 from jaxgtd.theory.schedules import PowerLaw, summed
 from jaxgtd.typing import Floats
@@ -103,7 +104,7 @@ def as_reference(
     if callable(reference):
         with np.errstate(all="ignore"):
             values[steps > 0] = evaluate(reference, steps[steps > 0], name)
-    elif getattr(reference, "ndim", 0) or as_numbers(reference, name).ndim:
+    elif as_numbers(reference, name).ndim:
         return per_cell(reference, errors, name)
     else:
         values[steps > 0] = steps[steps > 0] ** number(name, reference)

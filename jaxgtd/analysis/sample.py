@@ -10,17 +10,8 @@ import xarray as xr
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
-from jaxgtd.analysis.cells import (
-    Index,
-    as_errors,
-    by_episode,
-    describe,
-    has_direction,
-    indices,
-    is_reward,
-    labels_of,
-    steps_of,
-)
+from jaxgtd.analysis.cells import Index, describe, indices, labels_of
+from jaxgtd.analysis.inputs import as_errors, by_episode, has_direction, is_reward, steps_of
 from jaxgtd.errors import InputError
 from jaxgtd.typing import Floats, Ints
 

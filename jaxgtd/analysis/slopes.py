@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxgtd.analysis.cells import Window, as_numbers
+from jaxgtd.analysis.inputs import Window, as_numbers
 from jaxgtd.analysis.sample import Interval, Sample, log_contrast, quick_contrast
 from jaxgtd.errors import InputError
 from jaxgtd.typing import Floats, Ints

@@ -16,20 +16,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from jaxgtd.analysis.cells import (
-    Index,
-    Labels,
-    as_errors,
-    at,
-    by_episode,
-    describe,
-    in_order,
-    indices,
-    is_reward,
-    labels_of,
-    metrics_of,
-    show,
-)
+from jaxgtd.analysis.cells import Index, Labels, at, describe, in_order, indices, labels_of, show
+from jaxgtd.analysis.inputs import as_errors, by_episode, is_reward, metrics_of
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.analysis.slopes import fit
 

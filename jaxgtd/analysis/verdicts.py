@@ -8,17 +8,8 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, Lines, is_time, lines_of
-from jaxgtd.analysis.cells import (
-    Against,
-    Errors,
-    Index,
-    ReferenceLike,
-    Window,
-    as_errors,
-    at,
-    gather,
-    steps_of,
-)
+from jaxgtd.analysis.cells import Index, at, gather
+from jaxgtd.analysis.inputs import Against, Errors, ReferenceLike, Window, as_errors, steps_of
 from jaxgtd.analysis.rates import fit_line
 from jaxgtd.analysis.references import as_reference, reference_along
 from jaxgtd.analysis.sample import Sample, critical, error_samples, mean_interval

@@ -7,7 +7,7 @@ from typing import Any
 from rich import box
 from rich.table import Table
 
-from jaxgtd.api.predict import predictions
+from jaxgtd.api import predictions
 from jaxgtd.cli.printing import console, print_json
 from jaxgtd.errors import printable
 

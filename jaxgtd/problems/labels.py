@@ -27,7 +27,7 @@ def aligned(keys: Mapping[str, Any], notes: list[str]) -> dict[str, Any]:
 
 def _labels(value: Any) -> list[Any]:
     """Return the labels along each axis, or nothing for an array that has none."""
-    if hasattr(value, "dims"):
+    if hasattr(value, "get_index"):
         return [value.get_index(dim) for dim in value.dims]
     return getattr(value, "axes", [])
 

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxgtd.algorithms.protocols import Learner
 from jaxgtd.algorithms.traits import Traits
-from jaxgtd.api.run import run
+from jaxgtd.api import run
 from jaxgtd.errors import SweepWarning
 from jaxgtd.experiments.base import Experiment
 from jaxgtd.experiments.randomness import OWN_NOISE, draws_own_noise

@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from jaxgtd.analysis.cells import as_errors, at, indices, labels_of, per_cell, steps_of
+from jaxgtd.analysis.cells import at, indices, labels_of, per_cell
+from jaxgtd.analysis.inputs import as_errors, steps_of
 from jaxgtd.analysis.references import evaluate
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.analysis.verdicts import FAIL, INCONCLUSIVE, PASS, more_seeds

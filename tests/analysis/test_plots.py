@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from jaxgtd.analysis.cells import metrics_of
+from jaxgtd.analysis.inputs import metrics_of
 from jaxgtd.analysis.plots import (
     plot_curves,
     plot_heat_map,

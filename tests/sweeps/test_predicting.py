@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jaxgtd
+from jaxgtd import api as predicting
 from jaxgtd.algorithms import BUILT_IN, GTD2, SARSA, TD
-from jaxgtd.api import predict as predicting
 from jaxgtd.cli.predicting import print_prediction
 from jaxgtd.kernels import Transition
 from jaxgtd.problems import Circle

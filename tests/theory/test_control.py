@@ -3,7 +3,7 @@ import pytest
 
 import jaxgtd
 from jaxgtd.algorithms import SARSA
-from jaxgtd.analysis.cells import metrics_of
+from jaxgtd.analysis.inputs import metrics_of
 from jaxgtd.errors import SweepWarning
 from jaxgtd.experiments import policies as learners_policies
 from jaxgtd.problems import finite_problem

@@ -17,20 +17,13 @@ from numpy.typing import ArrayLike
 from jaxgtd.analysis.against import lines_of
 from jaxgtd.analysis.cells import (
     SCALES,
-    Against,
-    Errors,
-    ReferenceLike,
-    as_errors,
     at,
-    by_episode,
     chosen_metrics,
     in_order,
     is_number,
-    is_reward,
     scale_name,
     selected,
     show,
-    steps_of,
 )
 from jaxgtd.analysis.curves import (
     Curve,
@@ -41,6 +34,15 @@ from jaxgtd.analysis.curves import (
     sensitivity_curves,
     values_of,
     without,
+)
+from jaxgtd.analysis.inputs import (
+    Against,
+    Errors,
+    ReferenceLike,
+    as_errors,
+    by_episode,
+    is_reward,
+    steps_of,
 )
 from jaxgtd.analysis.plots import canvas, drawing, heat_maps
 from jaxgtd.analysis.plots.drawing import ASYMPTOTE, EXACT, FIT, Frame

@@ -16,18 +16,7 @@ from scipy.special import betaincinv, ndtri
 
 from jaxgtd.analysis import distribution
 from jaxgtd.analysis.against import is_time
-from jaxgtd.analysis.cells import (
-    Against,
-    Errors,
-    ReferenceLike,
-    as_errors,
-    as_numbers,
-    at,
-    describe,
-    is_reward,
-    labels_of,
-    show,
-)
+from jaxgtd.analysis.cells import at, describe, labels_of, show
 from jaxgtd.analysis.comparisons import with_scales
 from jaxgtd.analysis.curves import (
     Curve,
@@ -38,6 +27,7 @@ from jaxgtd.analysis.curves import (
     sensitivity_curves,
     values_of,
 )
+from jaxgtd.analysis.inputs import Against, Errors, ReferenceLike, as_errors, as_numbers, is_reward
 from jaxgtd.analysis.plots import canvas, drawing, heat_maps
 from jaxgtd.analysis.plots.drawing import EXACT, Frame
 from jaxgtd.analysis.plots.figures import frame_over_time, power_laws

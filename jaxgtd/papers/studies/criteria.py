@@ -14,16 +14,8 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd import analysis
-from jaxgtd.analysis.cells import (
-    Errors,
-    ReferenceLike,
-    Window,
-    as_errors,
-    at,
-    describe,
-    indices,
-    labels_of,
-)
+from jaxgtd.analysis.cells import at, describe, indices, labels_of
+from jaxgtd.analysis.inputs import Errors, ReferenceLike, Window, as_errors
 from jaxgtd.analysis.references import as_reference
 from jaxgtd.papers.studies.study import INCONCLUSIVE, MEASURED, NOT_SUPPORTED, SUPPORTED, Finding
 

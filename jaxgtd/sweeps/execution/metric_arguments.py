@@ -83,7 +83,8 @@ def answers_of(group: Group, members: Members) -> Answers:
 
 
 def _largest_array(jaxpr: Jaxpr) -> int:
-    sizes = [getattr(var.aval, "size", 1) for equation in jaxpr.eqns for var in equation.outvars]
+    results = (var.aval for equation in jaxpr.eqns for var in equation.outvars)
+    sizes = [each.size for each in results if isinstance(each, jax.core.ShapedArray)]
     return max([1, *sizes, *map(_largest_array, subjaxprs(jaxpr))])
 
 

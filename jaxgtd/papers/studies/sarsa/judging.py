@@ -6,7 +6,8 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd import analysis
-from jaxgtd.analysis.cells import Against, describe, indices, labels_of
+from jaxgtd.analysis.cells import describe, indices, labels_of
+from jaxgtd.analysis.inputs import Against
 from jaxgtd.papers.studies.criteria import Judgement, all_of, lies_under, within
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, Study
 

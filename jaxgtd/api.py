@@ -1,0 +1,174 @@
+"""The four things to do with a sweep: `run`, `solve`, `predict` and `bounds`."""
+
+import dataclasses
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from jaxgtd.errors import SweepWarning, located
+from jaxgtd.papers.theorems.bounds import for_result, with_constants
+from jaxgtd.papers.theorems.zou_constants import solved_entries
+from jaxgtd.sweeps.config.description import Description, SweepLike, describe
+from jaxgtd.sweeps.config.tables import holds, merged
+from jaxgtd.sweeps.driver import check_sweep, execute
+from jaxgtd.sweeps.exact.cell_prediction import Prediction
+from jaxgtd.sweeps.exact.predictions import Predictions
+from jaxgtd.sweeps.exact.solutions import UNSTATED_STEPS, exact_answers
+from jaxgtd.sweeps.execution.devices import on_host
+from jaxgtd.sweeps.execution.work import RunOptions
+from jaxgtd.sweeps.planning.plan import experiment_notes, make_plan, worded
+
+FORMAT_VERSION = 1  # of a prediction
+# The operations that one call may spend.
+WORK = 2e10
+_MOST_ENTRIES = 100_000_000  # in the covariances of all cells
+
+
+def run(
+    sweep: SweepLike,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    engine: str = "auto",
+    device: str | None = None,
+    threads: int | None = None,
+    fresh: bool = False,
+    scheduler: object = None,
+    progress: bool = False,
+) -> xr.Dataset:
+    """Run a sweep, and return each metric over (axes..., seed, step).
+
+    Args:
+        sweep: The path of a sweep file, or a dict shaped like one.
+        out: A folder to save the result in. The same call then resumes or extends it.
+        engine: "fused", "xla", or "auto" for the faster one that can run the step.
+        device: "cpu" or "gpu"; by default a GPU if JAX has one.
+        threads: How many blocks of runs are in flight; by default one for each core.
+        fresh: Discard what jaxgtd wrote in `out`, and start again.
+        scheduler: A Dask client, or its scheduler's address.
+        progress: Show a progress bar.
+
+    >>> sweep = {"steps": 100, "seeds": 8, "problem": "boyan", "algorithm": "td", "step_size": 0.1}
+    >>> run(sweep).squared_error.dims
+    ('seed', 'step')
+    """
+    folder = None if out is None else Path(out).expanduser()
+    options = RunOptions(folder, engine, device, threads, fresh, scheduler, progress=progress)
+    result = execute(check_sweep(sweep, options, for_result))
+    assert result is not None
+    return result
+
+
+def _completed(description: Description) -> Description:
+    """Fill in what only a simulation needs, so that a file with just a [problem] can be solved."""
+    cases = []
+    for case in description.cases:
+        swept = {axis.key for axis in case.axes}
+        defaults: dict[str, object] = {"steps": UNSTATED_STEPS, "dtype": "float64"}
+        defaults["step_size"] = {} if holds(case.table, ("step_size", "schedule")) else {"scale": 1}
+        named = [(section, "name") for section in ("algorithm", "recursion")]
+        if not any(holds(case.table, key) or key in swept for key in named):
+            # TD has the problem's own fixed point. No step is traced, so it serves a saddle too.
+            defaults["algorithm"] = {"name": "td"}
+        cases.append(dataclasses.replace(case, table=merged(defaults, case.table)))
+    return dataclasses.replace(description, cases=tuple(cases))
+
+
+@on_host()
+def solve(sweep: SweepLike) -> list[dict[str, Any]]:
+    """Return the exact answers for each of a sweep's problems, with no simulation.
+
+    Args:
+        sweep: The path of a sweep file, or a dict shaped like one. A [problem] is enough.
+
+    Returns:
+        A dict of arrays and numbers for each problem, and for each fixed point that the sweep's
+        learners have on it. What cannot be computed is None, with the reason under "skipped".
+
+    >>> solve({"problem": "boyan"})[0]["fixed_point"].round(6) + 0
+    array([-24., -16.,  -8.,   0.])
+    """
+    plan = make_plan(_completed(describe(sweep)))
+    notes = experiment_notes(plan)
+    with located(plan.description.origin):
+        answers = exact_answers(plan, solved_entries)
+    for note in worded(notes):
+        warnings.warn(note, SweepWarning, stacklevel=3)
+    return answers
+
+
+@on_host()
+def predictions(sweep: SweepLike) -> Predictions:
+    plan = make_plan(describe(sweep))
+    notes = experiment_notes(plan)
+    with located(plan.description.origin):
+        found = Predictions(plan, WORK)
+        found.complete()
+    for note in worded(notes):
+        warnings.warn(note, SweepWarning, stacklevel=4)
+    return found
+
+
+def predict(sweep: SweepLike) -> xr.Dataset:
+    """Return what the mean `squared_error` of each cell will be, laid out like a result.
+
+    Args:
+        sweep: The path of a sweep file, or a dict shaped like one.
+
+    Returns:
+        A Dataset. For large T the error is `constant` · T^`exponent`, and it tends to `floor`.
+        `squared_error` is its exact value at each checkpoint. `covariance` is the matrix over the
+        weights whose trace is `constant`, and `bias` is the limit of E θ − θ*. `source` says
+        whether the learner stated its theory, or its update was differentiated. What is not known
+        is NaN, and `reason` says why.
+
+    >>> steps = {"scale": 0.5, "power": 0.7}
+    >>> found = predict({"steps": 100, "problem": "boyan", "algorithm": "td", "step_size": steps})
+    >>> float(found.exponent), found.squared_error.dims
+    (-0.7, ('step',))
+    """
+    found = predictions(sweep)
+    plan = found.plan
+    size = max(cell.experiment.features for cell in plan.cells)
+    variables = {
+        "exponent": found.table(lambda each: each.asymptote.exponent),
+        "constant": found.table(lambda each: each.asymptote.constant),
+        "reason": found.table(lambda each: each.reason, blank=""),
+        "squared_error": found.table(lambda each: each.errors, step=len(plan.steps)),
+        "floor": found.table(lambda each: each.asymptote.floor),
+        "source": found.table(lambda each: each.model and each.model.update.source, blank=""),
+    }
+    coordinates = {**plan.layout.coordinates, "step": np.array(plan.steps)}
+    if len(found.by_place) * size**2 <= _MOST_ENTRIES:
+        variables["bias"] = found.table(Prediction.bias, feature=size)
+        variables["covariance"] = found.table(
+            Prediction.covariance, feature=size, other_feature=size
+        )
+        coordinates |= {"feature": np.arange(size), "other_feature": np.arange(size)}
+    # A setting of the user's, such as a bias, keeps its name.
+    variables = {f"predicted_{k}" if k in coordinates else k: v for k, v in variables.items()}
+    return xr.Dataset(variables, coordinates, {"format_version": FORMAT_VERSION})
+
+
+@on_host()
+def bounds(sweep: SweepLike) -> xr.Dataset:
+    """Return the bounds that a sweep's `bounds` names, or else all that apply.
+
+    Args:
+        sweep: The path of a sweep file, or a dict shaped like one.
+
+    Returns:
+        A Dataset. Each bound is `bound_{metric}_{name}` over (axes..., step), and is NaN where its
+        assumptions fail. Its constants are `{name}_{constant}`, and it is vacuous wherever it
+        reaches `{name}_largest_error`.
+    """
+    plan = make_plan(describe(sweep))
+    notes = experiment_notes(plan)
+    with located(plan.description.origin):
+        found, remarks = with_constants(plan)
+    for note in (lines := worded([*notes, *remarks])):
+        warnings.warn(note, SweepWarning, stacklevel=3)
+    return found.assign_attrs(notes="\n".join(lines))
