@@ -10,7 +10,7 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd.errors import SweepWarning, located
-from jaxgtd.papers.theorems.bounds import for_result, with_constants
+from jaxgtd.papers.theorems.bounds import bound_variables, with_constants
 from jaxgtd.papers.theorems.zou_constants import solved_entries
 from jaxgtd.sweeps.config.description import Description, SweepLike, describe
 from jaxgtd.sweeps.config.tables import holds, merged
@@ -57,7 +57,7 @@ def run(
     """
     folder = None if out is None else Path(out).expanduser()
     options = RunOptions(folder, engine, device, threads, fresh, scheduler, progress=progress)
-    result = execute(check_sweep(sweep, options, for_result))
+    result = execute(check_sweep(sweep, options, bound_variables))
     assert result is not None
     return result
 

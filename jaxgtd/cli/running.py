@@ -39,7 +39,7 @@ def _duration(seconds: float) -> str:
 
 
 def print_cost(sweep: Path, options: RunOptions) -> None:
-    checked = check_sweep(sweep, options, bounds.for_result)
+    checked = check_sweep(sweep, options, bounds.bound_variables)
     work = plan_work(checked)
     cost = estimate(checked, work)
     print(work.headline(f"{checked.threads} threads"), file=sys.stderr)
@@ -67,7 +67,7 @@ def _print_shares(result: xr.Dataset) -> None:
 def run_and_report(sweep: Path, options: RunOptions) -> None:
     from jaxgtd.analysis.plots.figures import possible_files, save_figures
 
-    folder, checked = options.folder, check_sweep(sweep, options, bounds.for_result)
+    folder, checked = options.folder, check_sweep(sweep, options, bounds.bound_variables)
     assert folder is not None
     metrics = checked.groups[0].recording.metrics
     curves = [name for name, metric in metrics.items() if set(metric.dims) <= {"episode"}]

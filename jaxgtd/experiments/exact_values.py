@@ -11,7 +11,7 @@ from jaxgtd import limits
 from jaxgtd.errors import InputError, Unavailable, is_ours, located, optional, users_code
 from jaxgtd.experiments.base import Entries, Exact, FixedPoints
 from jaxgtd.experiments.linearising.samples import FixedSamples, transitions
-from jaxgtd.experiments.linearising.stated import linear_update
+from jaxgtd.experiments.linearising.stated import stated_update
 from jaxgtd.experiments.parts import shared_by
 from jaxgtd.metrics.base import Reference
 from jaxgtd.problems.finite import FiniteProblem, finite_problem
@@ -200,7 +200,7 @@ class ExactEvaluation(ExactValues):
         is_stated = theory.linear_form or theory.has_sample_matrices
         if not is_stated or self.traits.optimizer is not None:
             return None
-        return linear_update(self.experiment, self.solution, timescales, budget)
+        return stated_update(self.experiment, self.solution, timescales, budget)
 
     def samples(self) -> FixedSamples:
         count = self.finite().edges.state.size

@@ -21,7 +21,7 @@ from jaxgtd.sweeps.execution.resuming import resumed
 from jaxgtd.sweeps.execution.stores import InMemory, OnDisk, Progress
 from jaxgtd.sweeps.execution.work import CheckedSweep, Overlays, RunOptions, Work, check_free_bytes
 from jaxgtd.sweeps.execution.workers import LocalWorkers
-from jaxgtd.sweeps.planning.blocks import Machines, SeedRange, cut_into_blocks
+from jaxgtd.sweeps.planning.blocks import Machines, SeedRange, choose_seed_ranges
 from jaxgtd.sweeps.planning.groups import find_groups
 from jaxgtd.sweeps.planning.plan import (
     Note,
@@ -41,7 +41,7 @@ Workers = LocalWorkers | Cluster
 def check_sweep(
     sweep: SweepLike, options: RunOptions, overlays: Overlays | None = None
 ) -> CheckedSweep:
-    """Build and solve every cell, and trace its code. This finds all bad input."""
+    """Build and solve every cell, and trace its code. This finds the bad input in the sweep."""
     options = replace(options, engine=choice("engine", options.engine, engines.ENGINES))
     devices, description = find_devices(options.device), describe(sweep)
     threads, stored = thread_count(devices, options.threads), None
@@ -77,11 +77,11 @@ def plan_work(sweep: CheckedSweep, workers: Workers | None = None) -> Work:
     with located(plan.description.origin):
         if seeds := range(done, plan.description.seeds):
             machines = Machines(sweep.devices, workers.processes)
-            for new in cut_into_blocks(plan, groups, seeds, requested, machines):
+            for new in choose_seed_ranges(plan, groups, seeds, requested, machines):
                 ranges.append(new._replace(reason=ranges[new.group].reason) if done else new)
         if sweep.devices[0].platform != "cpu":
             ranges = [_guarded(each, workers, options.engine, notes) for each in ranges]
-        predicted, cautions = predictions.for_result(plan, "squared_error" in metrics)
+        predicted, cautions = predictions.prediction_variables(plan, "squared_error" in metrics)
         overlaid, remarks = sweep.overlays(plan, metrics) if sweep.overlays else ({}, [])
         theory = {**predicted, **overlaid, **solutions.mixing_coordinates(plan)}
     lines = worded([*notes, *cautions, *remarks])
@@ -116,7 +116,8 @@ def execute(
 
         if folder is not None:
             record = work.record()
-            with held.enter_context(folder.claimed(options.shard)):
+            record_lock = held.enter_context(folder.claimed(options.shard))
+            with record_lock:
                 if options.fresh:
                     folder.clear()
                 elif (stored := folder.record()) != sweep.stored:  # another shard has begun it

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from jaxgtd.algorithms.protocols import Learner, Recursion
 from jaxgtd.testing.predictions import assert_matches_prediction
 from jaxgtd.testing.rates import assert_rate
 
 __all__ = ["assert_matches_prediction", "assert_rate", "check_algorithm", "check_recursion"]
 
 
-def check_algorithm(learner: Learner | type, *, engines: Sequence[str] = ("xla", "fused")) -> None:
+def check_algorithm(learner: object, *, engines: Sequence[str] = ("xla", "fused")) -> None:
     """Raise an AssertionError unless a learner keeps the contract of the built-in ones.
 
     Its state keeps its shapes and types, it draws no noise of its own, and under `jit` and `vmap`
@@ -20,6 +19,7 @@ def check_algorithm(learner: Learner | type, *, engines: Sequence[str] = ("xla",
         engines: Those on which a short sweep must give the same.
     """
     # Imported here, so that testing the rate of plain arrays does not load JAX.
+    from jaxgtd.algorithms.protocols import Learner, Recursion
     from jaxgtd.testing import contract
 
     if isinstance(learner, Recursion) and not isinstance(learner, Learner):
@@ -28,7 +28,7 @@ def check_algorithm(learner: Learner | type, *, engines: Sequence[str] = ("xla",
 
 
 def check_recursion(
-    recursion: Recursion | type,
+    recursion: object,
     *,
     problem: object = None,
     engines: Sequence[str] = ("xla", "fused"),

@@ -65,7 +65,7 @@ def _from_moments(
     noise = (
         None if errors is None else lambda: lift @ td_covariance(chain, errors, *settings) @ lift.T
     )
-    return Update(matrix, (lift @ c).T, limit, noise)
+    return Update(matrix, reachable=(lift @ c).T, limit=limit, noise=noise)
 
 
 def _from_samples(samples: SampleMatrices, budget: Budget) -> Update:
@@ -78,7 +78,7 @@ def _from_samples(samples: SampleMatrices, budget: Budget) -> Update:
     return Update(matrix, np.vstack([offsets[seen], limit]), limit, noise)
 
 
-def linear_update(
+def stated_update(
     experiment: Experiment, solution: Solution, timescales: Timescales, budget: Budget
 ) -> Update:
     learner, traits, (first, second) = experiment.algorithm.learner, experiment.traits, timescales

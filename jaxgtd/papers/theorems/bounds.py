@@ -100,7 +100,9 @@ def _variables(plan: Plan, found: Found, delta: float) -> dict[str, xr.Variable]
     return variables
 
 
-def for_result(plan: Plan, metrics: Collection[str]) -> tuple[dict[str, xr.Variable], list[Note]]:
+def bound_variables(
+    plan: Plan, metrics: Collection[str]
+) -> tuple[dict[str, xr.Variable], list[Note]]:
     """Return the bounds that a sweep asks for, as variables of its result."""
     names, delta = _request(plan.description.bounds, default=False)
     wanted = [name for name in BOUNDS if BOUNDS[name].metric in metrics] if names is None else names

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -38,6 +38,10 @@ class Cell:
     @property
     def experiment(self) -> Experiment:
         return self.instances[0]
+
+    def end(self, checkpoints: Sequence[int]) -> int:
+        """Return where its runs stop: a list of checkpoints may end before `steps`."""
+        return max(1, min(self.steps, checkpoints[-1]))
 
 
 def _alike_problems(case: Case) -> int:

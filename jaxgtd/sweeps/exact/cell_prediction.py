@@ -35,19 +35,21 @@ def _steps_of(sizes: Sequence[StepSize], horizons: Sequence[int]) -> Steps:
 
 
 class Prediction:
-    """It is filled in by stages, so that every cell's cheap answers come before any costly one."""
+    """One place in a result. It is filled in by stages, so that cheap answers come first."""
 
-    def __init__(self, cells: Sequence[Cell], checkpoints: int) -> None:
+    def __init__(self, cells: Sequence[Cell], checkpoints: Sequence[int]) -> None:
         self.cells, self.cell, self.experiment = cells, cells[-1], cells[-1].experiment
+        self.end = self.cell.end(checkpoints)
         horizons = [cell.steps for cell in cells]
         seconds = [size for cell in cells if (size := cell.experiment.traits.second_step_size)]
-        self.steps = _steps_of([cell.step_size for cell in cells], horizons)
-        self.timescales = Timescales(self.steps, _steps_of(seconds, horizons) if seconds else None)
+        self.step_law = _steps_of([cell.step_size for cell in cells], horizons)
+        second_law = _steps_of(seconds, horizons) if seconds else None
+        self.timescales = Timescales(self.step_law, second_law)
         self.model: Model | None = None  # None once nothing is to be predicted
         self.clearance = math.inf  # between the limit and the edge of the ball
         self.cautions: list[Caution] = []
         self.asymptote = Asymptote()
-        self.errors = np.full(checkpoints, np.nan)
+        self.errors = np.full(len(checkpoints), np.nan)
         self.reasons: list[str] = []
         self.is_linear_yet = True  # whether the model describes the update at the run's end
 
@@ -87,7 +89,7 @@ class Prediction:
             return self.refuse("the mean update does not contract in every direction that counts.")
         projects = self.experiment.traits.radius is not None or self.clearance < math.inf
         schedule, name = self.cell.step_size.power_law, self.experiment.algorithm.name
-        for found in cautions(model, self.steps, schedule, self.cell.steps, projects):
+        for found in cautions(model, self.step_law, schedule, self.end, projects):
             if found.diverges:
                 is_unbounded = model.update.is_affine and not projects
                 ending = "diverges" if is_unbounded else "cannot converge"
@@ -99,19 +101,19 @@ class Prediction:
         if (model := self.model) is None:
             return
         average = self.experiment.algorithm.average
-        found = long_run_error(model, self.steps, average, self.cell.steps)
-        exact = exact_moments(model, self.steps)
+        found = long_run_error(model, self.step_law, average, self.end)
+        exact = exact_moments(model, self.step_law)
         scatter = found.constant if found.exponent == 0 and not model.limit_offset.any() else 0.0
         if max(0.0 if exact is None else np.trace(exact.second), scatter) > self.clearance**2:
             return self.refuse(_SCATTERED)
         try:
-            last_step = float(self.cell.step_size.power_law.at(self.cell.steps - 1))
+            last_step = float(self.cell.step_size.power_law.at(self.end - 1))
             self.is_linear_yet = model.departure(last_step) <= _MOST_DEPARTURE
         except Cancelling:
             pass  # the asymptote says so
         except Unavailable as reason:
             return self.refuse(reason)
-        if not (self.is_linear_yet or self.steps.decay):
+        if not (self.is_linear_yet or self.step_law.decay):
             return self.refuse(f"{_NOT_LINEAR}. Try a smaller one.")
         self.asymptote = found
         self.reasons.append(found.reason)
@@ -130,8 +132,8 @@ class Prediction:
         if traits.radius is None:
             return
         for cell in self.cells:
-            sums = (cell.step_size.power_law.total(cell.steps, power) for power in (1, 2))
-            if model.reach(*sums) > traits.radius:
+            law, end = cell.step_size.power_law, min(cell.steps, self.end)
+            if model.reach(law.total(end), law.total(end, order=2)) > traits.radius:
                 raise Unavailable("a run may meet the projection. Leave out the radius.")
 
     def explain_gaps(self, steps: tuple[int, ...]) -> None:
@@ -165,15 +167,15 @@ class Prediction:
             checks.append(abs(slope - exponent) < _SLOPE_REACHED)
         if checks:
             return float(all(checks))
-        if self.steps.decay == 1 and exponent > -1:  # the start's own fading is the asymptote
-            return 0.0 if self.cell.steps < 10 * self.cell.step_size.offset else math.nan
+        if self.step_law.decay == 1 and exponent > -1:  # the start's own fading is the asymptote
+            return 0.0 if self.end < 10 * self.cell.step_size.offset else math.nan
         return 0.0 if self._time < 1 else math.nan
 
     @property
     def _time(self) -> float:
         """κΣα: the start fades as the exponential of minus this."""
         assert self.model is not None
-        return self.model.contraction * self.cell.step_size.power_law.total(self.cell.steps)
+        return self.model.contraction * self.cell.step_size.power_law.total(self.end)
 
     def asymptotic_errors(self, steps: np.ndarray) -> np.ndarray:
         terms = (self.asymptote.exponent, self.asymptote.constant), self.asymptote.lesser

@@ -38,7 +38,7 @@ class Predictions:
         places: dict[tuple[int, ...], list[Cell]] = {}
         for cell in sorted(plan.cells, key=lambda cell: cell.steps):
             places.setdefault(plan.layout.place(cell), []).append(cell)
-        self.by_place = {at: Prediction(cells, len(plan.steps)) for at, cells in places.items()}
+        self.by_place = {at: Prediction(cells, plan.steps) for at, cells in places.items()}
         self._alike: dict[Model, list[Prediction]] = {}
         for prediction in self.by_place.values():
             try:
@@ -67,7 +67,7 @@ class Predictions:
         """Run a stage on at most half of the work that is left, and the largest steps first."""
         with self.budget.share(1 / 2):
             for model, predictions in self._alike.items():
-                for prediction in sorted(predictions, key=lambda each: -each.steps.scale):
+                for prediction in sorted(predictions, key=lambda each: -each.step_law.scale):
                     stage(prediction)
                 if isinstance(model, LinearModel):
                     model.release()
@@ -134,11 +134,11 @@ class Predictions:
         return self.plan.layout.table(entries, blank, **sizes)
 
 
-def for_result(plan: Plan, measures_error: bool) -> tuple[dict[str, Variable], list[Note]]:
+def prediction_variables(plan: Plan, has_error: bool) -> tuple[dict[str, Variable], list[Note]]:
     """Return the predictions that go in a result, and what is wrong with the steps."""
     updates = plan.description.seeds * sum(cell.steps for cell in plan.cells)
-    found = Predictions(plan, RUN_WORK + WORK_PER_UPDATE * updates, differentiate=measures_error)
-    if not measures_error:
+    found = Predictions(plan, RUN_WORK + WORK_PER_UPDATE * updates, differentiate=has_error)
+    if not has_error:
         return {}, list(found.notes())
     found.complete()
     steps = np.array(plan.steps, float)

@@ -14,7 +14,7 @@ from jaxgtd.sweeps.planning.plan import Plan
 
 
 class SeedRange(NamedTuple):
-    """Some of a group's seeds, with the engine and block shape that they always use."""
+    """Some of a group's seeds, with the engine and block shape that the record fixes."""
 
     group: int
     first_seed: int
@@ -29,7 +29,7 @@ class SeedRange(NamedTuple):
 
 
 class Job(NamedTuple):
-    """One block."""
+    """One block, as a piece of work."""
 
     seed_range: SeedRange
     first_row: int
@@ -81,7 +81,7 @@ class Machines(NamedTuple):
         return max(least, min(len(self.devices) * self.processes, runs // GPU_FEW_RUNS))
 
 
-def cut_into_blocks(
+def choose_seed_ranges(
     plan: Plan, groups: list[Group], seeds: range, requested: Sequence[str], machines: Machines
 ) -> list[SeedRange]:
     """Choose each group's engine, given the one `requested` for it, and its block shape."""

@@ -53,7 +53,7 @@ class Plan:
     layout: Layout
     requested: dict[str, AnyMetric] | None  # the metrics, unless they are left to their defaults
     rule: Rule
-    steps: tuple[int, ...]  # the result's `step` coordinate
+    steps: tuple[int, ...]  # the checkpoints, which are the result's `step` coordinate
     dense: bool  # no features are sparse, as in folders of format 1
 
     def checkpoints(self, cell: Cell) -> tuple[int, ...]:
@@ -80,14 +80,13 @@ def make_plan(description: Description, dense: bool = False) -> Plan:
     return Plan(description, cells, layout, requested, rule, steps, dense)
 
 
-def _rounding_takes_over(cell: Cell) -> bool:
+def _rounding_takes_over(cell: Cell, end: int) -> bool:
     experiment, rule = cell.experiment, cell.step_size
-    is_long_in_float32 = experiment.dtype == "float32" and cell.steps >= _LONG_RUN
-    if not (is_long_in_float32 and experiment.traits.has_step_size):
+    if experiment.dtype != "float32" or end < _LONG_RUN or not experiment.traits.has_step_size:
         return False
-    last = float(rule.power_law.at(cell.steps))
+    last = float(rule.power_law.at(end))
     if rule.schedule is not None:
-        last *= float(rule.schedule(jnp.int32(cell.steps - 1)))
+        last *= float(rule.schedule(jnp.int32(end - 1)))
     return 0 < last * max(experiment.exact.relative_update(), 1e-30) < _FINEST_UPDATE
 
 
@@ -104,6 +103,6 @@ def experiment_notes(plan: Plan) -> list[Note]:
 
 
 def rounding_notes(plan: Plan) -> Iterator[Note]:
-    for cell in filter(_rounding_takes_over, plan.cells):
+    for cell in (each for each in plan.cells if _rounding_takes_over(each, each.end(plan.steps))):
         text = "the last updates are so small that float32's rounding may take over"
         yield plan.note(cell, f'{text}, which looks like a plateau. Set dtype = "float64".')

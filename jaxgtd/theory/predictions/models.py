@@ -46,7 +46,7 @@ class Model:
     @cached_property
     def basis(self) -> Floats:
         """Orthonormal columns for the part of z that counts. The first are `directions`."""
-        return minimal_realisation(self.update.matrix[None], self.update.inputs, self.directions)
+        return minimal_realisation(self.update.matrix[None], self.update.reachable, self.directions)
 
     @cached_property
     def matrix(self) -> Floats:

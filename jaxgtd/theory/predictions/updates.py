@@ -65,7 +65,7 @@ class Update:
     """A step α moves Δ = z − z* by α (ε − AΔ). The coordinates z start with the weights."""
 
     matrix: Floats  # A
-    inputs: Floats  # rows that an update can add to z
+    reachable: Floats  # rows that span what an update can add to z
     limit: Floats  # z*
     noise: Callable[[], Floats] | None  # makes Γ, the long-run covariance of ε; None if ε is 0
     source: str = STATED
