@@ -183,7 +183,7 @@ def test_returns_and_a_given_fixed_point():
     [
         ({"algorithm": {"radius": 0.1}}, "outside the ball"),
         ({"problem": MDP | {"behaviour": [[0.5, 0.499]] * 3}}, "renormalised"),
-        ({"steps": 1e7, "checkpoints": [1], "step_size": {"scale": 1, "power": 1}}, "float64"),
+        ({"steps": 1e6, "step_size": {"scale": 1, "power": 1}}, "float64"),
     ],
 )
 def test_what_a_user_should_know_is_a_warning(changes, message):
