@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from benchmarks import checkpoints, costs, gpu_check, machine, ptx, report, speed
+from benchmarks import checkpoints, costs, gpu_check, machine, ptx, report, scan, speed
 from benchmarks.workloads import WORKLOADS
 from jaxgtd import InputError, SweepWarning
 from jaxgtd.sweeps.execution.devices import find_devices, share_gpu_memory
@@ -20,7 +20,7 @@ SECTIONS = {
     section.__name__: section
     for section in (
         *(gpu_check.check, speed.workloads, speed.pairs, ptx.kernels, speed.runs, speed.features),
-        *(costs.whole, checkpoints.checkpoint, checkpoints.host),
+        *(scan.scan, costs.whole, checkpoints.checkpoint, checkpoints.host),
         *(costs.threads, costs.profile, costs.scaling, costs.memory, costs.start),
     )
 }

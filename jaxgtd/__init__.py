@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from jaxgtd.analysis import fit_rate
     from jaxgtd.api import bounds, predict, run, solve
     from jaxgtd.metrics import Metric
+    from jaxgtd.scanning import scan
     from jaxgtd.sweeps.config.problem_section import load_problem
     from jaxgtd.sweeps.storage.result_file import open_result
     from jaxgtd.theory.solutions.solution import Solution
@@ -27,6 +28,7 @@ __all__ = [
     "open_result",
     "predict",
     "run",
+    "scan",
     "solve",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "open_result": "sweeps.storage.result_file",
     "predict": "api",
     "run": "api",
+    "scan": "scanning",
     "solve": "api",
 }
 _PACKAGES = ("algorithms", "analysis", "kernels", "problems", "samplers", "testing")

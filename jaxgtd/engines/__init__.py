@@ -114,3 +114,10 @@ def kernel_fault(
     engine = functools.partial(build, "fused", program, *example, device)
     key = stages, example[0].shape, device
     return _trials.get(key, lambda: fault(engine, stages, *start(), corner))
+
+
+def without_kernel(fault: str, requested: str) -> str:
+    """Return the note on a GPU kernel that failed its trial, or refuse if it was asked for."""
+    if requested == "fused":
+        raise InputError(f'The fused engine cannot serve, since {fault}. Use the engine "auto".')
+    return f"{fault}, so the slower xla engine runs instead."

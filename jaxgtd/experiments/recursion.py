@@ -13,13 +13,15 @@ from jax import Array
 
 from jaxgtd import limits
 from jaxgtd.algorithms.traits import Traits
+from jaxgtd.engines.stored_keys import restored, stored
 from jaxgtd.errors import InputError, Unavailable, optional, users_code
 from jaxgtd.experiments.base import DISTANCES, Entries, Exact, Experiment, FixedPoints
 from jaxgtd.experiments.linear_values import Evaluation
 from jaxgtd.experiments.parts import Algorithm, Task
 from jaxgtd.experiments.program import Context, Step, Stream
 from jaxgtd.experiments.randomness import depending_on, shared_noise
-from jaxgtd.kernels.parameters import is_key, members, merge, split, with_fields
+from jaxgtd.kernels.draws import key_of_words
+from jaxgtd.kernels.parameters import members, merge, split, with_fields
 from jaxgtd.metrics.base import Reference
 from jaxgtd.problems import arrays
 from jaxgtd.problems.saddle import SaddleProblem
@@ -31,37 +33,6 @@ from jaxgtd.typing import PyTree
 from jaxgtd.values import count
 
 SAME_NOISE = "so every seed has the same noise, and rates and intervals would be wrong."
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _StoredKey:
-    """A JAX key in a state, as the words that an engine and a folder can hold."""
-
-    words: Array
-    implementation: Hashable = dataclasses.field(metadata={"static": True})
-
-
-def _key(words: Array) -> Array:
-    return jax.random.wrap_key_data(words, impl="threefry2x32")
-
-
-def _stored(state: PyTree) -> PyTree:
-    def stored(leaf: PyTree) -> PyTree:
-        if is_key(leaf):
-            return _StoredKey(jax.random.key_data(leaf), jax.random.key_impl(leaf))
-        return jnp.asarray(leaf)
-
-    return jax.tree.map(stored, state)
-
-
-def _restored(state: PyTree) -> PyTree:
-    def restored(node: PyTree) -> PyTree:
-        if isinstance(node, _StoredKey):
-            return jax.random.wrap_key_data(node.words, impl=node.implementation)
-        return node
-
-    return jax.tree.map(restored, state, is_leaf=lambda node: isinstance(node, _StoredKey))
 
 
 @dataclass(frozen=True)
@@ -86,7 +57,9 @@ class RecursionStep(Step):
         return None
 
     def start(self, run: Context, weights: Array) -> tuple[PyTree, None]:
-        leaves, form = jax.tree.flatten(_stored(self._bound(run).init(_key(run.start_words))))
+        leaves, form = jax.tree.flatten(
+            stored(self._bound(run).init(key_of_words(run.start_words)))
+        )
         if self.types is not None:
             leaves = [leaf.astype(kind) for leaf, kind in zip(leaves, self.types, strict=True)]
         return jax.tree.unflatten(form, leaves), None
@@ -97,17 +70,21 @@ class RecursionStep(Step):
     def update(
         self, run: Context, state: PyTree, actor: None, sample: Array, step_size: Array
     ) -> tuple[PyTree, None, None]:
-        return _stored(self._bound(run).step(_restored(state), _key(sample), step_size)), None, None
+        return (
+            stored(self._bound(run).step(restored(state), key_of_words(sample), step_size)),
+            None,
+            None,
+        )
 
     def estimate(self, run: Context, state: PyTree) -> PyTree:
-        return self._bound(run).estimate(_restored(state))
+        return self._bound(run).estimate(restored(state))
 
     def vectors(self, run: Context, state: PyTree) -> tuple[Array, None]:
         leaves = jax.tree.leaves(self.estimate(run, state))
         return jnp.concatenate([jnp.ravel(leaf).astype(self.dtype) for leaf in leaves]), None
 
     def shown_state(self, state: PyTree) -> PyTree:
-        return _restored(state)
+        return restored(state)
 
 
 class _Traced(NamedTuple):

@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxgtd.kernels.transition import Scalar
 from jaxgtd.typing import PyTree
@@ -14,9 +15,9 @@ from jaxgtd.typing import PyTree
 class Average(NamedTuple):
     """Three running sums, each a pair: of the weighted points, and of the weights."""
 
-    recent: tuple[PyTree, Array]  # since the last fold
-    total: tuple[PyTree, Array]
-    lost: tuple[PyTree, Array]  # what rounding took from `total`
+    recent: PyTree  # since the last fold
+    total: PyTree
+    lost: PyTree  # what rounding took from `total`
 
 
 def average_init(point: PyTree) -> Average:
@@ -59,3 +60,32 @@ def average_value(average: Average, empty: PyTree) -> PyTree:
     return jax.tree.map(
         lambda total, other: jnp.where(weight == 0, other, total / divisor), points, empty
     )
+
+
+class WindowMean(NamedTuple):
+    """The mean of an array over a window of steps. Each entry skips the steps where it is NaN."""
+
+    recent: Array  # the three sums of an `Average`
+    total: Array
+    lost: Array
+    seen: Array  # how many values are in them
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...], dtype: DTypeLike) -> "WindowMean":
+        zeros = jnp.zeros(shape, dtype)
+        return cls(zeros, zeros, zeros, jnp.zeros(shape, jnp.int32))
+
+    def after(self, value: Scalar) -> "WindowMean":
+        value = jnp.asarray(value, self.recent.dtype)
+        known = ~jnp.isnan(value)
+        recent = self.recent + jnp.where(known, value, 0)
+        return self._replace(recent=recent, seen=self.seen + known.astype(jnp.int32))
+
+    def folded(self) -> "WindowMean":
+        recent, total, lost = average_fold(Average(*self[:3]))
+        # An infinite sum has lost nothing, and must stay infinite.
+        return WindowMean(recent, total, jnp.where(jnp.isfinite(total), lost, 0), self.seen)
+
+    @property
+    def value(self) -> Array:
+        return (self.total + (self.recent + self.lost)) / self.seen.astype(self.total.dtype)

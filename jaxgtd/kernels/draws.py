@@ -36,6 +36,11 @@ def random_words(key: Array, counter: Array, count: int) -> Array:
     return jnp.stack([word for pair in pairs for word in pair][:count])
 
 
+def key_of_words(words: Array) -> Array:
+    """Return a JAX key, for a user's code, made of the first two words."""
+    return jax.random.wrap_key_data(words[:2], impl="threefry2x32")
+
+
 def word_threshold(probability: ArrayLike) -> NDArray[np.uint32]:
     """Return the word below which a share `probability` of all words lie, to within 2⁻³²."""
     words = np.rint(np.multiply(probability, float(_WORDS)))

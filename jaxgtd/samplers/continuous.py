@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxgtd.kernels import SparseFeatures, Transition, action_blocks, categorical_draw
-from jaxgtd.kernels.draws import take_row
+from jaxgtd.kernels.draws import key_of_words, take_row
 from jaxgtd.kernels.parameters import merge, split
 from jaxgtd.kernels.transition import Vector
 from jaxgtd.problems import Environment, Problem
@@ -23,10 +23,6 @@ from jaxgtd.samplers.base import STATIC, Source, choose
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.typing import PyTree
 from jaxgtd.values import read_members
-
-
-def _key(words: Array) -> Array:
-    return jax.random.wrap_key_data(words[:2], impl="threefry2x32")
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ class ContinuousDynamics:
         return jax.tree.map(cast, state)
 
     def reset(self, words: Array) -> PyTree:
-        return self._cast(self.environment.reset(_key(words)))
+        return self._cast(self.environment.reset(key_of_words(words)))
 
     def restarted(self, ended: Array, words: Array, state: PyTree) -> PyTree:
         # A reset draws from a key, which is costly, so the fused engine may skip it.
@@ -68,7 +64,7 @@ class ContinuousDynamics:
     def move(
         self, state: PyTree, action: Array, words: Array
     ) -> tuple[PyTree, Array, Array, Array]:
-        state, reward, terminated = self.environment.step(state, action, _key(words))
+        state, reward, terminated = self.environment.step(state, action, key_of_words(words))
         terminated = jnp.asarray(terminated, bool)
         discount = jnp.where(terminated, 0, jnp.asarray(self.environment.discount, self.dtype))
         return self._cast(state), jnp.asarray(reward, self.dtype), discount, terminated

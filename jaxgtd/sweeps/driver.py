@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 
 from jaxgtd import engines
-from jaxgtd.errors import InputError, SweepWarning, located
+from jaxgtd.errors import SweepWarning, located
 from jaxgtd.sweeps.config.description import SweepLike, describe
 from jaxgtd.sweeps.exact import predictions, solutions
 from jaxgtd.sweeps.execution.cluster import Cluster, connected
@@ -92,9 +92,7 @@ def _guarded(each: SeedRange, workers: Workers, requested: str, notes: list[Note
     """Return the range, moved to the xla engine if its GPU kernel fails its trial."""
     if each.engine != "fused" or (fault := workers.try_kernel(each)) is None:
         return each
-    if requested == "fused":
-        raise InputError(f'The fused engine cannot serve, since {fault}. Use the engine "auto".')
-    notes.append(Note(f"{fault}, so the slower xla engine runs instead."))
+    notes.append(Note(engines.without_kernel(fault, requested)))
     return each._replace(engine="xla", reason=fault)
 
 

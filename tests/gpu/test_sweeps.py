@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxgtd
 from benchmarks.stand_in import StandIn
-from jaxgtd.engines import compiling
+from jaxgtd.engines import compiling, running
 from jaxgtd.engines.fused.gpu.engine import GpuBlock
 from jaxgtd.engines.shapes import block_shape
 from jaxgtd.engines.xla import XlaBlock
@@ -102,8 +102,8 @@ def test_a_slow_gpu_still_gets_whole_chunks(monkeypatch):
     monkeypatch.setattr(
         XlaBlock, "_call", lambda b, name, *span: calls.update([name]) or call(b, name, *span)
     )
-    monkeypatch.setattr(advancing, "_SPAN_SECONDS", 1e-9)
-    monkeypatch.setattr(advancing, "_FIRST_SPAN_WORK", 1)
+    monkeypatch.setattr(running, "_SPAN_SECONDS", 1e-9)
+    monkeypatch.setattr(running, "_FIRST_SPAN_WORK", 1)
     jaxgtd.run(sweep(steps=130, checkpoints=[130]), device="gpu", engine="xla")
     assert calls == {"chunk": 4, "step": 2}
 

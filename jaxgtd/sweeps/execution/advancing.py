@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgtd import engines
 from jaxgtd.engines.program import Block
+from jaxgtd.engines.running import Pace
 from jaxgtd.sweeps.execution.devices import on_host
 from jaxgtd.sweeps.execution.measuring import Divergence, Measurer, Values
 from jaxgtd.sweeps.planning.blocks import Job
@@ -16,9 +17,6 @@ from jaxgtd.sweeps.planning.state_checks import leaf_names
 from jaxgtd.sweeps.storage.pieces import Piece
 from jaxgtd.typing import PyTree
 
-# An engine returns to Python about this often, so that Ctrl-C is heard.
-_SPAN_SECONDS = 0.1
-_FIRST_SPAN_WORK = 2**22
 # An unfinished block is handed back to be saved this often.
 SAVE_SECONDS = 20.0
 
@@ -107,16 +105,11 @@ def advance(
         piece = piece or Piece(0, [], np.full(job.seed_range.shape, -1))
         piece.carry = []  # the block holds the state now
         recorder, paused = _Recorder(group, job, piece, measurer), False
-        span = _FIRST_SPAN_WORK // (job.runs * min(group.experiment.features, 4096))
+        pace = Pace(job.runs * min(group.experiment.features, 4096))
         for stop in (step for step in recorder.stops if step >= piece.step):
             while piece.step < stop and not paused:
-                end = (piece.step + max(span, block.granule)) // block.granule * block.granule
-                steps, began = min(end, stop) - piece.step, time.perf_counter()
-                block.advance(piece.step, piece.step + steps)
+                steps = pace.advance(block, piece.step, stop)
                 piece.step += steps
-                affordable = steps * _SPAN_SECONDS / max(time.perf_counter() - began, 1e-6)
-                if end <= stop or affordable > span:
-                    span = int(min(affordable, 8 * max(span, steps)))
                 paused = report(steps)
             if piece.step < stop:
                 break

@@ -1,0 +1,204 @@
+"""`jaxgtd.scan`: any JAX step on the engines, with no sweep around it."""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxgtd import engines, limits
+from jaxgtd.engines.digests import Opaque, trace_digest
+from jaxgtd.engines.jax_state import keep_copies_fresh
+from jaxgtd.engines.program import Carry, Inputs
+from jaxgtd.engines.running import advance_grid, block_of
+from jaxgtd.engines.shapes import block_shape
+from jaxgtd.engines.stored_keys import restored, stored
+from jaxgtd.errors import InputError, SweepWarning, users_code
+from jaxgtd.kernels.averaging import WindowMean
+from jaxgtd.kernels.draws import key_of_words
+from jaxgtd.kernels.parameters import is_key
+from jaxgtd.sweeps.execution.devices import find_devices, thread_count
+from jaxgtd.sweeps.planning.state_checks import check_no_references, check_storable, check_unchanged
+from jaxgtd.typing import PyTree
+from jaxgtd.values import count
+
+Step = Callable[[PyTree, Array], tuple[PyTree, PyTree]]
+
+_TRIAL_RUNS = 69  # of a GPU kernel, against the CPU
+_MOST_OUTPUTS = 2**31
+_TRACED = (
+    "jaxgtd.scan compiles its own loop, so call it from outside jit, vmap and grad. Inside them, "
+    "use jax.lax.scan."
+)
+
+
+class _Run(NamedTuple):
+    state: PyTree
+    means: list[WindowMean]  # of each leaf of the output, in the window that is open
+    windows: list[PyTree]  # the means of all windows, if there are several, and a spare row
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """An engine's `Program`. A stream is a run's key, and the one setting is a window's length."""
+
+    step: Step = field(compare=False)
+    typed_keys: bool
+    code: Hashable = None  # equal where the steps compute the same
+
+    def apply(self, state: PyTree, words: Array) -> tuple[PyTree, PyTree]:
+        result = self.step(restored(state), key_of_words(words) if self.typed_keys else words)
+        if type(result) not in (tuple, list) or len(result) != 2:
+            raise InputError("step must return (state, output). The output may be None.")
+        return stored(result[0]), jax.tree.map(jnp.asarray, result[1])
+
+    def noise(self, stream: Array, t: Array) -> Array:
+        return jax.random.key_data(jax.random.fold_in(key_of_words(stream), t))
+
+    def schedule(self, every: Array, t: Array) -> tuple[Array, Array]:
+        return lax.div(t, every), lax.rem(t, every) == every - 1
+
+    def sample(self, tables: None, stream: Array, shared: None, noise: Array) -> tuple[None, Array]:
+        return shared, noise
+
+    def update(
+        self, tables: None, stream: Array, every: Array, own: _Run, words: Array, scheduled: PyTree
+    ) -> _Run:
+        state, output = self.apply(own.state, words)
+        means = list(map(WindowMean.after, own.means, jax.tree.leaves(output)))
+        if not own.windows:
+            return _Run(state, means, [])
+        row, closes = scheduled
+        write = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
+        windows = [write(x, mean.value, row, 0) for x, mean in zip(own.windows, means, strict=True)]
+        return _Run(state, jax.tree.map(lambda x: jnp.where(closes, 0, x), means), windows)
+
+    def fold(self, own: _Run) -> _Run:
+        return own._replace(means=[mean.folded() for mean in own.means])
+
+
+def _key_words(keys: Array) -> np.ndarray:
+    if is_key(keys):
+        fits = keys.ndim == 1 and jax.random.key_impl(keys) == "threefry2x32"
+    else:
+        fits = np.shape(keys)[1:] == (2,) and np.asarray(keys).dtype == np.uint32
+    if not fits or not len(keys):
+        raise InputError(
+            "keys must hold one of JAX's default keys for each run, as "
+            "jax.random.split(jax.random.key(0), runs) does."
+        )
+    return np.asarray(jax.random.key_data(keys) if is_key(keys) else keys)
+
+
+def _checked(program: _Scan, states: PyTree, runs: int) -> tuple[_Scan, PyTree]:
+    """Trace one step. Return the program with its code's hash, and the shapes of the output."""
+    for path, leaf in jax.tree.leaves_with_path(states):
+        if leaf.shape[:1] != (runs,):
+            raise InputError(
+                f"there are {runs:,} keys, but states{jax.tree_util.keystr(path)} has shape "
+                f"{list(leaf.shape)}. Each array needs a row for each run."
+            )
+    check_storable(states)
+    state = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), states)
+    with users_code("step"):
+        traced = jax.jit(lambda *given: program.apply(*given)).trace(state, np.zeros(2, np.uint32))
+    if len(traced.jaxpr.invars) > 1 + len(jax.tree.leaves(state)):  # it closes over a traced value
+        raise InputError(_TRACED)
+    check_unchanged("the", state, traced.out_info[0])
+    check_no_references("step", jaxpr := traced.lojax.jaxpr)
+    code: Hashable = object()
+    with suppress(Opaque):
+        code = code if jaxpr.effects else trace_digest(jaxpr)
+    return replace(program, code=code), traced.out_info[1]
+
+
+def _start(states: PyTree, output: PyTree, runs: int, rows: int) -> Carry:
+    """Return the runs at their start, with `rows` for the output's windows."""
+
+    def zeros(leaf: jax.ShapeDtypeStruct, *more: int) -> np.ndarray:
+        return np.broadcast_to(np.zeros((), leaf.dtype), (1, runs, *more, *leaf.shape))
+
+    def empty(leaf: Array) -> WindowMean:
+        return WindowMean.empty(leaf.shape, jnp.promote_types(leaf.dtype, jnp.result_type(float)))
+
+    means = [jax.eval_shape(empty, leaf) for leaf in jax.tree.leaves(output)]
+    windows = [zeros(mean.total, rows) for mean in means if rows]
+    count("the number of outputs", sum(map(np.size, windows)), least=0, most=_MOST_OUTPUTS)
+    states = jax.tree.map(lambda leaf: np.asarray(leaf)[None], states)
+    return Carry(None, _Run(states, jax.tree.map(zeros, means), windows))
+
+
+def _advanced(
+    program: _Scan, inputs: Inputs, carry: Carry, length: int, wanted: str, device: jax.Device
+) -> _Run:
+    runs = inputs.shape[1]
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(carry)) // runs
+    name = engines.choose(program, *block_of(inputs, carry, (1, min(runs, 2))), wanted, device).name
+    shape = block_shape(name, device, 1, runs, length, size)
+    block = block_of(inputs, carry, shape)
+    if name == "fused" and device.platform != "cpu":
+        corner = 1, min(shape[1], _TRIAL_RUNS)
+        if fault := engines.kernel_fault(program, block, lambda: block, corner, device):
+            warnings.warn(engines.without_kernel(fault, wanted), SweepWarning, stacklevel=3)
+            name = "xla"
+    engine = engines.build(name, program, *block, device)
+    threads = thread_count([device], None)
+    return advance_grid(engine, shape, inputs, carry, range(length), threads).own
+
+
+def scan(
+    step: Step,
+    states: PyTree,
+    keys: Array,
+    length: int,
+    every: int | None = None,
+    *,
+    engine: str = "auto",
+    device: str | None = None,
+) -> tuple[PyTree, PyTree]:
+    """Advance many runs of a JAX step at once. Call it from outside `jit`.
+
+    Each run does `state, output = step(state, jax.random.fold_in(key, t))` for t = 0, 1, ...,
+    `length` − 1. The step is compiled again only when what it computes has changed.
+
+    Args:
+        step: A pure function of one run. Its output is a pytree, or None.
+        states: Any pytree, whose arrays have a row for each run.
+        keys: A JAX key for each run.
+        length: How many steps each run makes.
+        every: The steps in a window of outputs; by default all.
+        engine: "fused", "xla", or "auto" for the faster one that can run the step.
+        device: "cpu" or "gpu"; by default a GPU if JAX has one.
+
+    Returns:
+        The last states, and the outputs. Each of those is [run, length // every, ...], and holds
+        the mean over each window, skipping NaN.
+
+    >>> keys = jax.random.split(jax.random.key(0), 2)
+    >>> states, outputs = scan(lambda x, key: (x + 1, x), jnp.array([0, 10]), keys, 6, every=3)
+    >>> states.tolist(), outputs.tolist()
+    ([6, 16], [[1.0, 4.0], [11.0, 14.0]])
+    """
+    # Under `jit` even a constant is traced.
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((states, keys, jnp.add(0, 0)))):
+        raise InputError(_TRACED)
+    length = count("length", length, least=0, most=limits.STEPS)
+    every = max(length, 1) if every is None else count("every", every, most=max(length, 1))
+    words, place = _key_words(keys), find_devices(device)[0]
+    keep_copies_fresh()
+    with users_code("reading states"):
+        states = stored(states)
+    program, output = _checked(_Scan(step, is_key(keys)), states, len(words))
+    carry = _start(states, output, len(words), 0 if every == length else length // every + 1)
+    inputs = Inputs(None, words, np.array([every], np.int32))
+    last = jax.tree.map(lambda x: x[0], _advanced(program, inputs, carry, length, engine, place))
+    with np.errstate(invalid="ignore"):
+        means = [x[:, :-1] for x in last.windows] or [mean.value[:, None] for mean in last.means]
+    state, means = jax.device_put((last.state, means), place)
+    return restored(state), jax.tree.unflatten(jax.tree.structure(output), means)

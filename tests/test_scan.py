@@ -1,0 +1,156 @@
+"""`jaxgtd.scan` against the plain JAX that defines it."""
+
+import subprocess
+import sys
+import warnings
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import random
+
+import jaxgtd
+from jaxgtd import engines
+from tests.gpu.test_sweeps import WrongKernel
+from tests.helpers.gpu import stand_in
+
+ENGINES = ["fused", "xla"]
+TABLE, ADAM = np.linspace(-1, 1, 40).reshape(20, 2), optax.adam(0.01)
+
+
+def keys_for(runs):
+    return random.split(random.key(3), runs)
+
+
+def defined(step, states, keys, length, every=None):
+    def one_run(state, key):
+        return jax.lax.scan(lambda s, t: step(s, random.fold_in(key, t)), state, jnp.arange(length))
+
+    def means(leaf):
+        size = every or length
+        whole = np.asarray(leaf[:, : length // size * size], float)
+        with warnings.catch_warnings(action="ignore"):  # of windows that are all NaN
+            return np.nanmean(whole.reshape(len(keys), -1, size, *leaf.shape[2:]), axis=2)
+
+    states, outputs = jax.vmap(one_run)(states, keys)
+    return states, jax.tree.map(means, outputs)
+
+
+def start(key):
+    weights = random.normal(key, (2,))
+    return {"weights": weights, "adam": ADAM.init(weights), "key": key, "odd": False}
+
+
+def learn(state, key):
+    own_key, first = random.split(state["key"])
+    row = jnp.asarray(TABLE)[random.randint(key, (), 0, 20)] + random.normal(first, (2,))
+    loss, gradient = jax.value_and_grad(lambda w: (row @ w - 1) ** 2)(state["weights"])
+    move, adam = ADAM.update(gradient, state["adam"])
+    state = {"weights": state["weights"] + move, "adam": adam, "key": own_key, "odd": ~state["odd"]}
+    rare = jnp.where(random.uniform(key) < 0.1, loss, jnp.nan)
+    return state, {"loss": loss, "more": (row, rare, state["odd"], adam[0].count)}
+
+
+def walk(x, key):
+    return 0.9 * x + random.normal(key), x
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(("runs", "length", "every"), [(1, 20, 1), (531, 300, 7), (5, 600, None)])
+def test_it_is_the_plain_jax_that_defines_it(engine, runs, length, every):
+    given = learn, jax.vmap(start)(keys_for(runs)), keys_for(runs), length, every
+    found, expected = jaxgtd.scan(*given, engine=engine), defined(*given)
+    assert (found[0].pop("key") == expected[0].pop("key")).all()
+    chex.assert_trees_all_equal_shapes(found, expected)
+    chex.assert_trees_all_equal_dtypes(found[0], expected[0])
+    chex.assert_trees_all_close(found, expected, rtol=2e-4, atol=2e-4)
+    assert every != 7 or np.isnan(found[1]["more"][1]).any()
+
+
+def test_older_keys_float64_and_no_output():
+    def step(x, key):
+        assert key.shape == (2,)
+        return x + random.normal(key), None
+
+    with jax.enable_x64(True):
+        given = step, np.zeros(3), random.split(random.PRNGKey(0), 3), 50
+        states, outputs = jaxgtd.scan(*given)
+        assert outputs is None and states.dtype == np.float64
+        np.testing.assert_allclose(states, defined(*given)[0], rtol=1e-12)
+
+
+def test_a_long_window_keeps_its_digits_and_its_infinities():
+    values = jnp.array([0.1, jnp.inf, jnp.nan])
+    _, means = jaxgtd.scan(lambda x, key: (x, x), values, keys_for(3), 20_000_000)
+    np.testing.assert_allclose(means[:, 0], values, rtol=1e-5)
+
+
+def test_no_steps_leave_the_states_as_they_are():
+    states, outputs = jaxgtd.scan(walk, jnp.ones(2), keys_for(2), 0)
+    assert states.tolist() == [1, 1] and outputs.shape == (2, 0)
+
+
+def test_it_compiles_again_only_when_the_step_computes_something_else(monkeypatch):
+    gain, built, lower = np.ones(1), [], engines.lower
+    monkeypatch.setattr(engines, "lower", lambda traced: built.append(1) or lower(traced))
+
+    def total():
+        return jaxgtd.scan(lambda x, key: (x + gain, None), np.zeros((1, 1)), keys_for(1), 3)[0]
+
+    assert total() == total() == 3 and len(built) == 1
+    gain[0] = 2
+    assert total() == 6
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"step": lambda x, key: x}, r"must return \(state, output\)"),
+        ({"step": lambda x, key: (x.astype(int), None)}, r"float32\[\] became int32"),
+        ({"step": lambda x, key: (x if x > 0 else -x, None)}, "step failed at test_scan.py"),
+        ({"states": {"x": jnp.zeros(3)}}, r"4 keys, but states\['x'\] has shape \[3\]"),
+        ({"states": 0.0}, "a row for each run"),
+        ({"keys": random.key(0)}, "keys for each run"),
+        ({"keys": 0}, "keys for each run"),
+        ({"keys": random.split(random.key(0, impl="rbg"), 4)}, "default keys"),
+        ({"length": -1}, "length"),
+        ({"every": 11}, "every"),
+        ({"length": 10**9, "every": 1}, "the number of outputs"),
+        ({"engine": "fuse"}, 'Did you mean "fused"'),
+    ],
+)
+def test_bad_input_is_named(changes, message):
+    given = {"step": walk, "states": jnp.zeros(4), "keys": keys_for(4), "length": 10}
+    with pytest.raises(jaxgtd.InputError, match=message):
+        jaxgtd.scan(**given | changes)
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad, jax.vmap])
+@pytest.mark.parametrize("closes_over", [False, True])
+def test_it_says_when_it_is_not_called_from_outside(transform, closes_over):
+    def inside(gain):
+        step = (lambda x, key: (x * gain, None)) if closes_over else walk
+        return jaxgtd.scan(step, np.ones(2) * (1 if closes_over else gain), keys, 5)[0].sum()
+
+    keys = keys_for(2)
+    with pytest.raises(jaxgtd.InputError, match="from outside jit"):
+        transform(inside)(jnp.ones(1) if transform is jax.vmap else 1.0)
+
+
+def test_a_gpu_gives_the_cpus_bits_or_says_why_not(monkeypatch):
+    given = walk, jnp.ones(40), keys_for(40), 300, 100
+    expected = jaxgtd.scan(*given, device="cpu")
+    with monkeypatch.context() as patch:
+        stand_in(patch)
+        chex.assert_trees_all_equal(jaxgtd.scan(*given, device="gpu", engine="fused"), expected)
+    stand_in(monkeypatch, kernels=WrongKernel)
+    with pytest.warns(jaxgtd.SweepWarning, match="differed from the CPU"):
+        chex.assert_trees_all_close(jaxgtd.scan(*given, device="gpu"), expected, atol=1e-4)
+
+
+def test_it_loads_neither_xarray_nor_matplotlib():
+    code = "import sys; from jaxgtd import scan; print({'xarray', 'matplotlib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
