@@ -206,8 +206,8 @@ def test_dask_workers_on_one_machine_each_take_a_gpu_and_try_its_kernel(monkeypa
 
     stand_in(monkeypatch, count=2)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    orders = []
-    monkeypatch.setattr(cluster, "_refusal", lambda sweep, dask_worker: orders.append(sweep))
+    orders, prepared = [], cluster._prepared
+    monkeypatch.setattr(cluster, "_prepared", lambda *a: orders.append(a[0]) or prepared(*a))
     monkeypatch.setattr(cluster, "kernel_fault", lambda *_: "the kernel is wrong")
     options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with Client(processes=False, protocol="tcp", host="127.0.0.1", **options) as client:
