@@ -10,6 +10,7 @@ from jaxgtd.kernels.gradient_td import (
     tdc_update,
     tdrc_update,
 )
+from jaxgtd.kernels.losses import gtd2_loss, tdc_loss
 from jaxgtd.kernels.policies import (
     epsilon_greedy_policy,
     epsilon_softmax_policy,
@@ -54,6 +55,7 @@ __all__ = [
     "fourier_features",
     "greedy_features",
     "greedy_policy",
+    "gtd2_loss",
     "gtd2_mp_update",
     "gtd2_update",
     "gtd_update",
@@ -67,6 +69,7 @@ __all__ = [
     "softmax_policy",
     "td_error",
     "td_update",
+    "tdc_loss",
     "tdc_update",
     "tdrc_update",
     "tile_features",
