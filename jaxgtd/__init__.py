@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from jaxgtd.scanning import scan
     from jaxgtd.sweeps.config.problem_section import load_problem
     from jaxgtd.sweeps.storage.result_file import open_result
+    from jaxgtd.sweeps.trajectory import trajectory
     from jaxgtd.theory.solutions.solution import Solution
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "run",
     "scan",
     "solve",
+    "trajectory",
 ]
 
 # Loaded on first use, so that `--help` and `import jaxgtd.kernels` pay only for what they need.
@@ -45,6 +47,7 @@ _HOMES = {
     "run": "api",
     "scan": "scanning",
     "solve": "api",
+    "trajectory": "sweeps.trajectory",
 }
 _PACKAGES = ("algorithms", "analysis", "kernels", "problems", "samplers", "testing")
 

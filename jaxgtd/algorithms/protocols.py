@@ -20,15 +20,19 @@ class Recursion(Protocol):
     """Any stochastic recursion: a frozen dataclass whose fields are its sweep keys.
 
     It may also have `fixed_point()`, which is called on the host and returns what `estimate` should
-    tend to. With a [problem], a field named `sampler` receives its `Sampler`. A field that holds a
-    `StepSize` reaches `step` as that step's number.
+    tend to. With a [problem], a field named `sampler` receives its `Sampler`, and an unset one
+    named `environment` its `Environment`. A field that holds a `StepSize` reaches `step` as that
+    step's number.
     """
 
     def init(self, key: Array) -> PyTree:
         """Return the first state, which is any pytree of arrays, given a JAX key."""
 
     def step(self, state: PyTree, key: Array, step_size: Scalar) -> PyTree:
-        """Return the next state, with the same structure, shapes and types, given a fresh key."""
+        """Return the next state, with the same structure, shapes and types, given a fresh key.
+
+        It may also return `(state, logs)`, with a dict of arrays. Each is then a metric.
+        """
 
     def estimate(self, state: PyTree) -> PyTree:
         """Return the answer so far: an array or a pytree."""

@@ -93,6 +93,11 @@ class Experiment:
         return self.traits.has_step_size
 
     @property
+    def logs(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each array that a step logs."""
+        return {}
+
+    @property
     def initial_weights(self) -> Floats:
         """The algorithm's, or else the problem's own if they fit, or else zeros."""
         if self.algorithm.initial_weights is not None:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxgtd.algorithms.traces import cut_traces
 from jaxgtd.kernels import sparse
-from jaxgtd.kernels.averaging import Average, average_add, average_fold, average_init
+from jaxgtd.kernels.averaging import Average, WindowMean, average_add, average_fold, average_init
 from jaxgtd.kernels.draws import random_words, take_row
 from jaxgtd.kernels.parameters import members, merge, with_fields
 from jaxgtd.metrics.rewards import Episodes, Tally
@@ -50,6 +50,7 @@ class Run(NamedTuple):
     actor: PyTree
     tally: Tally | None
     episodes: Episodes | None
+    logs: dict[str, WindowMean] | None = None  # since the last checkpoint
 
 
 class Context(NamedTuple):
@@ -114,7 +115,10 @@ class Step:
     def update(
         self, run: Context, state: PyTree, actor: PyTree, sample: PyTree, step_size: Array
     ) -> tuple[PyTree, PyTree, PyTree]:
-        """Return the next state and actor, and the reward with whether the episode ended."""
+        """Return the next state and actor, and the reward with whether the episode ended.
+
+        A step that has logs returns them in place of that last pair.
+        """
         transition, outcome = sample
         return run.learner.update(state, transition, step_size), actor, outcome
 
@@ -144,6 +148,7 @@ class RunProgram:
     code: Hashable = None
     scheduled: tuple[str, ...] = ()  # the learner's fields that reach a step as that step's number
     cuts_traces: bool = False  # at a time limit, which ends an episode with no discount of 0
+    logs: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the name and shape of each that is kept
 
     def context(self, tables: Tables, stream: Stream, setting: Setting) -> Context:
         numbers = list(setting.learner)
@@ -172,7 +177,8 @@ class RunProgram:
             average = average_init(self.step.vectors(run, state))
         tally = Tally.empty(weights.dtype) if self.tallies else None
         episodes = Episodes.empty(self.episodes, weights.dtype) if self.episodes else None
-        return Run(state, average, actor, tally, episodes)
+        logs = {name: WindowMean.empty(shape, weights.dtype) for name, shape in self.logs}
+        return Run(state, average, actor, tally, episodes, logs or None)
 
     def noise(self, stream: Stream, t: Array) -> Array:
         return random_words(stream.key, t, self.words)
@@ -197,7 +203,8 @@ class RunProgram:
         sample: PyTree,
         scheduled: PyTree,
     ) -> Run:
-        run, (state, average, actor, tally, episodes) = self.context(tables, stream, setting), own
+        run = self.context(tables, stream, setting)
+        state, average, actor, tally, episodes, logs = own
         if average is not None:
             weight = scheduled[0] if self.average == "weighted" else 1.0
             with_point = functools.partial(sparse.added_to_sums, weight)
@@ -210,16 +217,18 @@ class RunProgram:
             state = cut_traces(state, ended=outcome[1])
         tally = None if tally is None else tally.after(*outcome)
         episodes = None if episodes is None else episodes.after(*outcome)
-        return Run(state, average, actor, tally, episodes)
+        logs = logs and {name: mean.after(outcome[name]) for name, mean in logs.items()}
+        return Run(state, average, actor, tally, episodes, logs)
 
     def fold(self, own: Run) -> Run:
-        state, average, actor, tally, episodes = own
+        state, average, actor, tally, episodes, logs = own
         if self.step.folds_sums:
             state = self.learner.kind.fold_sums(state)
         if tally is not None:
             tally = tally._replace(rewards=average_fold(tally.rewards))
         average = None if average is None else average_fold(average)
-        return Run(state, average, actor, tally, episodes)
+        logs = logs and {name: mean.folded() for name, mean in logs.items()}
+        return Run(state, average, actor, tally, episodes, logs)
 
     def needs_refresh(self, own: Run) -> Array:
         weights = sparse.sparse_weights_in(own.learner)

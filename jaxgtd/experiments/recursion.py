@@ -1,9 +1,10 @@
 """A user's own stochastic recursion: a state, a random step and an estimate."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -21,18 +22,33 @@ from jaxgtd.experiments.parts import Algorithm, Task
 from jaxgtd.experiments.program import Context, Step, Stream
 from jaxgtd.experiments.randomness import depending_on, shared_noise
 from jaxgtd.kernels.draws import key_of_words
-from jaxgtd.kernels.parameters import members, merge, split, with_fields
+from jaxgtd.kernels.parameters import is_key, members, merge, split, with_fields
 from jaxgtd.metrics.base import Reference
 from jaxgtd.problems import arrays
 from jaxgtd.problems.saddle import SaddleProblem
+from jaxgtd.samplers.environments import EnvironmentSource, make_environment
 from jaxgtd.samplers.source import Sampling, behaviour_chain
 from jaxgtd.theory.chains.chain import Chain
 from jaxgtd.theory.schedules import Timescales
 from jaxgtd.theory.solutions.solution import FixedPoint
 from jaxgtd.typing import PyTree
-from jaxgtd.values import count
+from jaxgtd.values import count, shown
 
 SAME_NOISE = "so every seed has the same noise, and rates and intervals would be wrong."
+
+
+def _is_like(tree: PyTree, other: PyTree) -> bool:
+    form: Hashable = jax.tree.structure(tree)
+    return form == jax.tree.structure(other)
+
+
+def _log_shape(name: object, value: PyTree) -> tuple[int, ...]:
+    is_array = isinstance(value, Array | np.ndarray | np.generic | Real) and not is_key(value)
+    if not (isinstance(name, str) and is_array) or jnp.iscomplexobj(value):
+        raise InputError(
+            f"the log {shown(name)} must be a number or an array of real numbers, under a name."
+        )
+    return jnp.shape(value)
 
 
 @dataclass(frozen=True)
@@ -46,9 +62,12 @@ class RecursionStep(Step):
     starts_on_schedule: ClassVar[bool] = False
 
     def _bound(self, run: Context) -> PyTree:
-        if self.source is None:
-            return run.learner
-        return with_fields(run.learner, sampler=self.sampler(run.tables, run.stream))
+        fields: dict[str, object] = {}
+        if self.source is not None and "sampler" in members(run.learner):
+            fields["sampler"] = self.sampler(run.tables, run.stream)
+        if isinstance(self.source, EnvironmentSource):
+            fields["environment"] = self.source.environment(run.tables, run.stream.problem)
+        return with_fields(run.learner, **fields) if fields else run.learner
 
     def words(self, tables: PyTree, stream: Stream) -> int:
         return 2
@@ -69,12 +88,13 @@ class RecursionStep(Step):
 
     def update(
         self, run: Context, state: PyTree, actor: None, sample: Array, step_size: Array
-    ) -> tuple[PyTree, None, None]:
-        return (
-            stored(self._bound(run).step(restored(state), key_of_words(sample), step_size)),
-            None,
-            None,
-        )
+    ) -> tuple[PyTree, None, Mapping[str, PyTree]]:
+        before, logs = restored(state), {}
+        after = self._bound(run).step(before, key_of_words(sample), step_size)
+        is_pair = type(after) in (tuple, list) and len(after) == 2
+        if is_pair and isinstance(after[1], Mapping) and _is_like(after[0], before):
+            after, logs = after[0], dict(after[1])
+        return stored(after), None, logs
 
     def estimate(self, run: Context, state: PyTree) -> PyTree:
         return self._bound(run).estimate(restored(state))
@@ -92,6 +112,7 @@ class _Traced(NamedTuple):
     shared_noise: str | None
     reads_step_size: bool
     types: tuple[np.dtype, ...] | None
+    logs: dict[str, tuple[int, ...]]
 
 
 def _promoted(init: Any, step: Any) -> tuple[np.dtype, ...] | None:
@@ -111,9 +132,18 @@ class UsersRecursion(Experiment):
         return algorithm.section == "recursion"
 
     @cached_property
+    def receiving(self) -> list[str]:
+        """The fields that receive the problem."""
+        fields = {} if self.task.problem is None else members(self.algorithm.learner)
+        is_unset = fields.get("environment", False) is None
+        return ["sampler"] * ("sampler" in fields) + ["environment"] * is_unset
+
+    @cached_property
     def _untyped_step(self) -> RecursionStep:
-        problem = self.task.problem
-        source = None if problem is None else self.sampling.source(problem, self.dtype)
+        problem, receiving = self.task.problem, self.receiving
+        source = self.sampling.source(problem, self.dtype) if "sampler" in receiving else None
+        if "environment" in receiving:
+            source = EnvironmentSource.of(problem, self.dtype, source)
         return RecursionStep(source, dataclasses.replace(self.sampling, hold=0.0), dtype=self.dtype)
 
     @cached_property
@@ -124,7 +154,7 @@ class UsersRecursion(Experiment):
         step = dataclasses.replace(self._untyped_step, sampling=self.sampling)
         name = self.algorithm.name
         numbers, structure = split(self.algorithm.learner)
-        tables = None
+        tables, logs = None, dict[str, tuple[int, ...]]()
         if step.source is not None:
             chains = [self.exact.chain()] if step.source.independent else []
             tables = step.source.tables([self.task.problem], chains)
@@ -139,7 +169,9 @@ class UsersRecursion(Experiment):
         def advance(words: Array, state: PyTree, step_size: Array, *given: PyTree) -> PyTree:
             run = context(np.zeros(2, np.uint32), *given)  # type: ignore[arg-type]
             first = {k: members(run.learner)[k](jnp.int32(0)) for k in self.algorithm.schedules}
-            return step.update(run.with_fields(first), state, None, words, step_size)[0]
+            state, _, logged = step.update(run.with_fields(first), state, None, words, step_size)
+            logs.update({name: _log_shape(name, value) for name, value in logged.items()})
+            return state
 
         def estimated(state: PyTree, *given: PyTree) -> PyTree:
             return step.estimate(context(*given), state)
@@ -155,7 +187,8 @@ class UsersRecursion(Experiment):
                 estimate = jax.eval_shape(estimated, started.out_info, words, tables, numbers)
         init, update = started.lojax.jaxpr, advanced.lojax.jaxpr
         reads_size = any(depending_on(update, [update.invars[1 + len(init.outvars)]]))
-        return _Traced(estimate, shared_noise(init, update), reads_size, _promoted(init, update))
+        noise = shared_noise(init, update)
+        return _Traced(estimate, noise, reads_size, _promoted(init, update), logs)
 
     @cached_property
     def _traced(self) -> _Traced:
@@ -171,17 +204,24 @@ class UsersRecursion(Experiment):
     def reads_step_size(self) -> bool:
         return super().reads_step_size and self._traced.reads_step_size
 
+    @property
+    def logs(self) -> dict[str, tuple[int, ...]]:
+        return self._traced.logs
+
     def check(self) -> None:
         name = self.algorithm.name
-        has_field = "sampler" in members(self.algorithm.learner)
-        if self.task.problem is not None and not has_field:
+        if self.task.problem is not None and not self.receiving:
             raise InputError(
-                f"there is a [problem], but {name} has no field named sampler to receive it."
+                f"there is a [problem], but {name} has no field named sampler to receive it, nor "
+                "an unset one named environment."
             )
-        if self.task.problem is None and has_field and self.algorithm.learner.sampler is None:
+        fields = members(self.algorithm.learner)
+        if self.task.problem is None and fields.get("sampler", False) is None:
             raise InputError(f"{name} has a field named sampler, so it needs a [problem].")
-        if self.task.problem is None and self.sampling != Sampling():
-            raise InputError("[sampler] has no effect without a [problem].")
+        if "sampler" not in self.receiving and self.sampling != Sampling():
+            raise InputError(
+                "[sampler] has no effect without a [problem] and a field named sampler."
+            )
         if not self.features:
             raise InputError(f"{name}.estimate must return an array, or a pytree of arrays.")
         if any(leaf.dtype.kind == "c" for leaf in jax.tree.leaves(self._traced.estimate)):
@@ -193,14 +233,16 @@ class UsersRecursion(Experiment):
         super().check()
         self.given_fixed_point  # noqa: B018 - refuses one of the wrong shape
 
+    def with_problem(self) -> PyTree:
+        """Return the recursion with its problem, for methods that are called outside a run."""
+        makers = {"sampler": self.sampling.sampler, "environment": make_environment}
+        fields = {name: makers[name](self.task.problem) for name in self.receiving}
+        return with_fields(self.algorithm.learner, **fields)
+
     @cached_property
     def _on_host(self) -> PyTree:
-        """The recursion with its problem, for the methods that are called outside a run."""
-        if self.task.problem is None:
-            return self.algorithm.learner
         with jax.enable_x64(True):
-            sampler = self.sampling.sampler(self.task.problem)
-        return with_fields(self.algorithm.learner, sampler=sampler)
+            return self.with_problem()
 
     def own_metric(self, name: str) -> Callable[[Array], Array]:
         super().own_metric(name)
@@ -248,9 +290,7 @@ class UsersRecursion(Experiment):
         return ExactRecursion(self)
 
     def check_rewards(self, by_episode: bool) -> None:
-        raise Unavailable(
-            "a recursion's rewards are its own. Keep them in its state, for a metric."
-        )
+        raise Unavailable("a recursion's rewards are its own. Have its step log them.")
 
     def notes(self) -> list[str]:
         notes = super().notes()
@@ -264,7 +304,8 @@ class ExactRecursion(Exact):
 
     @cached_property
     def _td(self) -> Evaluation:
-        if self.task.problem is None or isinstance(self.task.problem, SaddleProblem):
+        sampled = "sampler" in members(self.algorithm.learner) and self.task.problem is not None
+        if not sampled or isinstance(self.task.problem, SaddleProblem):
             raise Unavailable(f"{self.algorithm.name} has no fixed_point method.")
         own, algorithm = self.experiment, Algorithm(self.algorithm.learner, "algorithm", Traits())
         return Evaluation(self.task, own.sampling, algorithm, own.dtype, self.shared)

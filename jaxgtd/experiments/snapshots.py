@@ -46,6 +46,6 @@ def snapshot(step: Step, run: Run, vectors: PyTree, skipped: list[Array] | None 
         skipped: The running sums of the part of the run that a tail average leaves out.
     """
     weights, *second = _estimates(run, vectors, skipped)
-    state, _, _, tally, episodes = _widened(run)
+    state, _, _, tally, episodes, logs = _widened(run)
     auxiliary = second[0] if second else None
-    return Snapshot(weights, auxiliary, tally, episodes, step.shown_state(state))
+    return Snapshot(weights, auxiliary, tally, episodes, logs, step.shown_state(state))

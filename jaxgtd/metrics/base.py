@@ -1,6 +1,6 @@
 """What a metric is: a JAX function of one run at a checkpoint, in float64."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -21,6 +21,7 @@ class Snapshot(NamedTuple):
     auxiliary: Array | None
     tally: PyTree
     episodes: PyTree
+    logs: PyTree
     state: PyTree  # the whole state, as a user's metric sees it
 
 
@@ -59,6 +60,9 @@ class Subject(Hashable, Protocol):
 
     @property
     def exact(self) -> Answers: ...
+
+    @property
+    def logs(self) -> Mapping[str, tuple[int, ...]]: ...
 
     def check_rewards(self, by_episode: bool) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A user's metrics: functions of the state, and methods of a learner or a recursion."""
+"""A user's metrics: functions of the state, methods of a learner or a recursion, and logs."""
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from jaxgtd.engines.templates import with_numbers_apart
 from jaxgtd.errors import InputError, Unavailable, users_code
-from jaxgtd.metrics.base import BuiltInMetric, Measure, Snapshot, Subject
+from jaxgtd.metrics.base import BuiltInMetric, Measure, Snapshot, Subject, WithoutAnswer
 from jaxgtd.typing import PyTree
 from jaxgtd.values import flag, name_of, set_fields, shown
 
@@ -87,7 +87,30 @@ class OwnMetric:
         return UsersMeasure(self, lambda state, weights: method(weights), (self.name, subject))
 
 
-AnyMetric = BuiltInMetric | Metric | OwnMetric
+@dataclass(frozen=True)
+class Log:
+    """The mean, since the last checkpoint, of what a recursion's step returns under this name."""
+
+    name: str
+    dims: tuple[str, ...]
+    higher_is_better: bool | None
+
+    is_error: ClassVar[bool] = False
+    needs: ClassVar[str] = "logs"
+    at_the_end: ClassVar[bool] = False
+
+    def __call__(self, run: Snapshot) -> Array:
+        return run.logs[self.name].value
+
+    def measure(self, subject: Subject) -> Measure:
+        if self.name not in subject.logs:
+            raise Unavailable("the step does not log it.")
+        if len(subject.logs[self.name]) != len(self.dims):
+            raise InputError(f"the log {self.name} must have as many axes in every cell.")
+        return WithoutAnswer(self)
+
+
+AnyMetric = BuiltInMetric | Metric | OwnMetric | Log
 
 
 def as_array(name: str | None, value: PyTree) -> Array:

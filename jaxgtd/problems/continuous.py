@@ -77,7 +77,7 @@ class Circle(Parameters):
         coin, draw = jax.random.uniform(key, (2,), state.dtype)
         # Only one of the two moves is made, so they can share a draw. Half a grid step centres it.
         centred = 2 * draw - 1 + jnp.finfo(state.dtype).eps
-        shift = self.stride * (2 * action - 1).astype(state.dtype)
+        shift = self.stride * jnp.asarray(2 * action - 1, state.dtype)
         moved = state + shift + self.noise * 2**0.5 * jax.lax.erf_inv(centred)
         moved -= 2 * np.pi * jnp.floor(moved / (2 * np.pi))
         return jnp.where(coin < self.jump, 2 * np.pi * draw, moved), (1 + jnp.cos(state)) / 2, False
@@ -145,7 +145,7 @@ class MountainCar(Parameters):
 
     def step(self, state: Array, action: Array, key: Array) -> tuple[Array, float, Array]:
         position, velocity = state
-        push = 0.001 * (action - 1).astype(state.dtype) - 0.0025 * jnp.cos(3 * position)
+        push = 0.001 * jnp.asarray(action - 1, state.dtype) - 0.0025 * jnp.cos(3 * position)
         velocity = jnp.clip(velocity + push, -0.07, 0.07)
         position = position + velocity
         velocity = jnp.where(position <= -1.2, 0, velocity)

@@ -40,7 +40,7 @@ def check_recursion(
 
     Args:
         recursion: A recursion or its class.
-        problem: A [problem] section, if it has a field named `sampler`; by default a small Garnet.
+        problem: A [problem] section, for its `sampler` or `environment`; by default a small Garnet.
         engines: Those on which a short sweep must give the same.
     """
     from jaxgtd.testing import contract

@@ -5,7 +5,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,11 @@ from jaxgtd.algorithms.protocols import Learner
 from jaxgtd.algorithms.traits import Traits
 from jaxgtd.api import run
 from jaxgtd.errors import SweepWarning
-from jaxgtd.experiments.base import Experiment
 from jaxgtd.experiments.randomness import OWN_NOISE, draws_own_noise
-from jaxgtd.experiments.recursion import SAME_NOISE
+from jaxgtd.experiments.recursion import SAME_NOISE, UsersRecursion
 from jaxgtd.kernels.parameters import merge, split, with_fields
 from jaxgtd.samplers import make_sampler
+from jaxgtd.sweeps.config.algorithm_section import lacks_environment
 from jaxgtd.sweeps.config.construct import parameters
 from jaxgtd.sweeps.config.problem_section import load_problem
 from jaxgtd.sweeps.driver import check_sweep
@@ -120,18 +120,17 @@ def check_learner(learner: Any, engines: Sequence[str]) -> None:
     _check_engines(learner, sweep, engines)
 
 
-def _check_purity(experiment: Experiment) -> None:
+def _check_purity(experiment: UsersRecursion) -> None:
     schedules = experiment.algorithm.schedules
     fields: dict[str, object] = {name: rule(jnp.int32(0)) for name, rule in schedules.items()}
-    if experiment.task.problem is not None:
-        fields["sampler"] = make_sampler(experiment.task.problem)
-    recursion = with_fields(experiment.algorithm.learner, **fields)
+    recursion = with_fields(experiment.with_problem(), **fields)
 
     def estimate(step: Callable[..., PyTree]) -> np.ndarray:
         first, *keys = jax.random.split(jax.random.key(0), 4)
         state = recursion.init(first)
         for key in keys:
             state = step(state, key, jnp.float32(_STEP_SIZES[1]))
+            state = state[0] if experiment.logs else state
         return np.concatenate([np.ravel(x) for x in jax.tree.leaves(recursion.estimate(state))])
 
     with _clause(recursion, "be pure, and so give the same under jit as in a loop"):
@@ -140,12 +139,12 @@ def _check_purity(experiment: Experiment) -> None:
 
 def check_recursion(recursion: Any, problem: object, engines: Sequence[str]) -> None:
     sweep = {"steps": _STEPS, "recursion": recursion, "step_size": _STEP_SIZES[1]}
-    if problem is not None or "sampler" in parameters(recursion):
+    if problem is not None or "sampler" in parameters(recursion) or lacks_environment(recursion):
         sweep["problem"] = _GARNET if problem is None else problem
     with _clause(recursion, "be a recursion"):
         checked = check_sweep(sweep | {"metrics": ["weights"]}, RunOptions(device="cpu"))
     for note in checked.notes:
         assert SAME_NOISE not in note.text, note.text
     with jax.enable_x64(False):
-        _check_purity(checked.plan.cells[0].experiment)
+        _check_purity(cast(UsersRecursion, checked.plan.cells[0].experiment))
     _check_engines(recursion, sweep, engines)

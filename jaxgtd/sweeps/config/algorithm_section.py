@@ -136,9 +136,9 @@ def _built(factory: object, given: Mapping[str, object], folder: Path, recursion
     own = parameters(factory)
     mine = [key for key in given if key in own and key != "name"]
     values = {k: _setting(own[k], given[k], _current(factory, k), folder) for k in mine}
-    lacks_sampler = "sampler" in own and own["sampler"].default is inspect.Parameter.empty
-    if recursion and lacks_sampler and inspect.isclass(factory):
-        values.setdefault("sampler", None)
+    if recursion and inspect.isclass(factory):  # the problem fills these in later
+        required = {key for key in own if own[key].default is inspect.Parameter.empty}
+        values = dict.fromkeys(required & {"sampler", "environment"}) | values
     built = construct(factory, values)
     if field := unhashable_field(built):
         raise InputError(
@@ -146,6 +146,13 @@ def _built(factory: object, given: Mapping[str, object], folder: Path, recursion
             "numbers. Use a tuple, an array or a frozen dataclass."
         )
     return built
+
+
+def lacks_environment(recursion: object) -> bool:
+    """Say whether a recursion needs a problem for its field named environment."""
+    field = parameters(recursion).get("environment")
+    is_required = field is not None and field.default is field.empty
+    return is_required and getattr(recursion, "environment", None) is None
 
 
 def _average(given: Mapping[str, object], factory: object, learner: object, traits: Traits) -> str:

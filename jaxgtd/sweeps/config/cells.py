@@ -16,7 +16,12 @@ from jaxgtd.experiments.parts import Algorithm, Answer, Shared, Task
 from jaxgtd.kernels.parameters import members
 from jaxgtd.problems import arrays
 from jaxgtd.samplers.source import KINDS, Sampling
-from jaxgtd.sweeps.config.algorithm_section import build_algorithm, build_recursion, build_step_size
+from jaxgtd.sweeps.config.algorithm_section import (
+    build_algorithm,
+    build_recursion,
+    build_step_size,
+    lacks_environment,
+)
 from jaxgtd.sweeps.config.axes import COUNTS, leader_of
 from jaxgtd.sweeps.config.construct import construct, loaded, parameters
 from jaxgtd.sweeps.config.description import Case, Description, giving_way
@@ -131,6 +136,10 @@ class _Builder:
         problem, sampler = table.get("problem", {}), table.get("sampler", {})
         if problem or algorithm.section != "recursion":
             tasks = self._once("problem", problem, lambda: self._tasks(problem, case))
+        elif lacks_environment(algorithm.learner):
+            raise InputError(
+                f"{algorithm.name} has a field named environment, so it needs a [problem]."
+            )
         else:
             tasks = self._once("problem", {}, lambda: (Task(None),), None)
         sampling = self._once("sampler", sampler, lambda: _sampling(sampler))

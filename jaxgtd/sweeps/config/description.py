@@ -23,7 +23,7 @@ SweepLike = str | os.PathLike[str] | Mapping[str, Any]
 
 FORMAT_VERSION = 1
 SECTIONS = ("problem", "sampler", "algorithm", "recursion", "step_size")
-PROBLEM_SOURCES = ("name", "file", "gymnasium")
+PROBLEM_SOURCES = ("name", "file", "gymnasium", "gymnax")
 _PER_CELL = ("steps", "root_seed", "dtype")
 _SHARED = ("seeds", "checkpoints", "metrics", "episodes", "bounds", "cases", "format_version")
 

@@ -13,8 +13,8 @@ import numpy as np
 from jaxgtd import metrics
 from jaxgtd.errors import InputError, optional, users_code
 from jaxgtd.experiments.base import Experiment
-from jaxgtd.metrics.base import BuiltInMetric
-from jaxgtd.metrics.users import AnyMetric, Metric, OwnMetric, as_array
+from jaxgtd.metrics import rewards
+from jaxgtd.metrics.users import AnyMetric, Log, Metric, OwnMetric, as_array
 from jaxgtd.sweeps.config.axes import RESERVED
 from jaxgtd.sweeps.config.construct import find, is_import_path
 from jaxgtd.values import choice, shown
@@ -41,12 +41,29 @@ def _own_metric(name: str, experiments: Sequence[Experiment]) -> OwnMetric | Non
     return None
 
 
+def logs_of(experiments: Sequence[Experiment]) -> dict[str, Log]:
+    """Return a metric for each log. One may have the name of a reward, which no recursion has."""
+    found = {}
+    for name, shape in (pair for experiment in experiments for pair in experiment.logs.items()):
+        reward = next((metric for metric in rewards.METRICS if metric.name == name), None)
+        if reward is None and (name in metrics.BUILT_IN or not _is_free(name)):
+            raise InputError(
+                f"a log cannot be called {shown(name)}: it needs a new name of letters, digits "
+                "and _."
+            )
+        dims = tuple(f"{name}_{axis}" for axis in range(len(shape)))
+        found[name] = Log(name, dims, True if reward and reward.higher_is_better else None)
+    return found
+
+
 def _read_metric(
     label: str | None, entry: Any, folder: Path, experiments: Sequence[Experiment]
 ) -> AnyMetric:
     if not (callable(entry) or isinstance(entry, Metric) or is_import_path(entry)):
-        named: BuiltInMetric | OwnMetric | None = _own_metric(str(entry), experiments)
-        named = named or metrics.BUILT_IN[choice("a metric", entry, metrics.BUILT_IN)]
+        logs = logs_of(experiments)
+        known: dict[str, AnyMetric] = {**metrics.BUILT_IN, **logs}
+        own = logs.get(str(entry)) or _own_metric(str(entry), experiments)
+        named = own or known[choice("a metric", entry, known)]
         if label not in (None, named.name):
             raise InputError(f"the metric {named.name} cannot be renamed {shown(label)}.")
         return named

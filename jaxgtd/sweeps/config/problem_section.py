@@ -15,6 +15,7 @@ from jaxgtd.experiments.control import check_probabilities
 from jaxgtd.problems import Environment, Problem, gym_tables
 from jaxgtd.problems.files import KEYS, read_edges, read_problem
 from jaxgtd.problems.finite import FiniteProblem, adjusted, finite_problem
+from jaxgtd.problems.gymnax import gymnax_problem
 from jaxgtd.problems.saddle import SaddleProblem
 from jaxgtd.problems.sampler import Sampler
 from jaxgtd.problems.traits import EnvironmentTraits
@@ -50,11 +51,15 @@ def build_problem(section: Mapping[str, object], folder: Path) -> Problem:
     elif "gymnasium" in source:
         options = given.pop("options", {})
         keys = {"transitions": gym_tables.make_environment(source["gymnasium"], options)}
+    elif "gymnax" in source:
+        return gymnax_problem(source["gymnax"], **settings(given, ("options", "discount")))
     elif "name" in source:
         keys = _named(find("name", source["name"], problems.BUILT_IN, folder), given)
         keys = {"transitions": keys} if gym_tables.is_table(keys) else keys
     elif not given:
-        raise InputError('give a file, a name such as "garnet", a gymnasium id, or the arrays.')
+        raise InputError(
+            'give a file, a name such as "garnet", a gymnasium or gymnax id, or the arrays.'
+        )
     if not isinstance(keys, Mapping):
         return _ready_made(keys, given)
     changes = settings(given, KEYS if source else (*KEYS, *PROBLEM_SOURCES))

@@ -85,6 +85,8 @@ def exact_answers(plan: Plan, more: MoreEntries) -> list[Answer]:
 def mixing_coordinates(plan: Plan) -> dict[str, Variable]:
     cells = [cell for cell in plan.cells if not cell.varies_by_seed]
     distinct = dict.fromkeys(cell.experiment for cell in cells)
+    if all(optional(cell.experiment.exact.chain) is None for cell in plan.cells):
+        return {}
     coordinates = {}
     for name in ("second_eigenvalue", "mixing_time"):
         found = {each: optional(_mixing(each.exact, each.sampling)[name]) for each in distinct}

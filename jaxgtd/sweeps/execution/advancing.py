@@ -115,6 +115,8 @@ def advance(
                 break
             if stop not in piece.readings:
                 recorder.record(stop, block)
+                if group.program.logs and stop in job.checkpoints:
+                    block = measurer.with_empty_logs(block)
         recorder.finish()
         if with_state:
             state = jax.tree.leaves(block.carry())

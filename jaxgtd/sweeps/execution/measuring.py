@@ -16,7 +16,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxgtd.engines.compiling import compile_or_borrow_host
-from jaxgtd.engines.program import Engine, Inputs
+from jaxgtd.engines.program import Block, Engine, Inputs
 from jaxgtd.engines.reuse import Recent, signature, tables_on
 from jaxgtd.experiments.program import Run, RunProgram
 from jaxgtd.experiments.snapshots import running_sums, snapshot
@@ -144,7 +144,7 @@ class Measurer:
     def __init__(
         self, group: Group, members: Members, inputs: Inputs, engine: Engine, device: jax.Device
     ) -> None:
-        self._group, self._device = group, device
+        self._group, self._device, self._block_inputs = group, device, inputs
         self._reader = _Reader(
             engine,
             group.program,
@@ -176,6 +176,13 @@ class Measurer:
             (reader, outputs, signature(arguments)),
             lambda: compile_or_borrow_host(device, function, *arguments, cpu_options=_CPU_OPTIONS),
         )
+
+    def with_empty_logs(self, block: Block) -> Block:
+        """Return the block with a new window of logs open."""
+        carry = block.carry()
+        logs = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), carry.own.logs)
+        emptied = carry._replace(own=carry.own._replace(logs=logs))
+        return self._reader.engine.load(self._block_inputs, emptied)
 
     def sums(self, buffers: PyTree) -> Sums:
         """Return the running sums, which a later tail average leaves out."""

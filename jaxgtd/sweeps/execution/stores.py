@@ -105,6 +105,7 @@ class OnDisk:
     def __init__(self, folder: Folder, record: Record, work: Work, progress: Progress) -> None:
         self._folder, self._record, self._work = folder, record, work
         self.progress, self.culprits = progress, set[str]()
+        self._has_logs = work.groups[0].recording.needs("logs")
         self._has_finals = any(m.at_the_end for m in work.groups[0].recording.metrics.values())
 
     def fetch(self, job: Job) -> Piece | None:
@@ -117,6 +118,10 @@ class OnDisk:
             return None
         lacks_finals = self._has_finals and job.checkpoints[-1] not in piece.finals
         if lacks_finals and piece.covers(job.checkpoints):
+            return None
+        # A log is a mean since the last checkpoint, so one that was given up would cut it short.
+        others = set(piece.readings) - set(job.checkpoints)
+        if self._has_logs and any(step < job.checkpoints[-1] for step in others):
             return None
         self.progress.found(job, min(piece.step, job.checkpoints[-1]))
         return piece

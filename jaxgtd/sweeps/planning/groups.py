@@ -120,6 +120,7 @@ class Group:
             refreshed_length=0,
             code=experiment.shared if self.is_foreign else None,
             cuts_traces=experiment.cuts_traces,
+            logs=tuple(log for log in experiment.logs.items() if log[0] in self.recording.metrics),
         )
         program = dataclasses.replace(program, scheduled=self._scheduled(program))
         if not step.is_sparse:

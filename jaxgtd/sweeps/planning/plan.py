@@ -11,7 +11,7 @@ from jaxgtd.metrics.users import AnyMetric
 from jaxgtd.sweeps.config.cells import Cell, expand
 from jaxgtd.sweeps.config.checkpoints import Rule, checkpoints
 from jaxgtd.sweeps.config.description import Description
-from jaxgtd.sweeps.config.metric_section import read_metrics
+from jaxgtd.sweeps.config.metric_section import logs_of, read_metrics
 from jaxgtd.sweeps.planning.layout import Layout
 
 # The sections whose axes change an exact answer.
@@ -70,7 +70,8 @@ def make_plan(description: Description, dense: bool = False) -> Plan:
         cells, given = expand(description, dense), description.metrics
         experiments = list(dict.fromkeys(cell.experiment for cell in cells))
         requested = None if given is None else read_metrics(given, description.folder, experiments)
-        taken = {word for name, each in (requested or {}).items() for word in (name, *each.dims)}
+        named = (requested or logs_of(experiments)).items()
+        taken = {word for name, each in named for word in (name, *each.dims)}
         layout = Layout(description.cases, cells, taken - {"feature"})
         rule = description.checkpoints or _DEFAULT_CHECKPOINTS
         if layout.has_horizons:

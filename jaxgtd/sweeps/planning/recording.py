@@ -13,6 +13,7 @@ from jaxgtd.experiments.base import Experiment
 from jaxgtd.metrics.base import Measure, Snapshot
 from jaxgtd.metrics.errors import NEAREST
 from jaxgtd.metrics.users import AnyMetric, Metric, UsersMeasure
+from jaxgtd.sweeps.config.metric_section import logs_of
 from jaxgtd.sweeps.planning.grids import Grid
 from jaxgtd.sweeps.planning.plan import SOLVED_SECTIONS, Note, Plan
 
@@ -29,24 +30,24 @@ class Recording:
 
 
 def _suited(experiment: Experiment) -> list[str]:
-    """Return the errors that suit it or, where it has none, what can still be measured."""
+    """Return the errors that suit it or, with no error and no log, what can still be measured."""
     for names in experiment.default_metrics:
         found = [n for n in names if optional(partial(metrics.BUILT_IN[n].measure, experiment))]
-        if found:
+        if found or experiment.logs:
             break
     return found
 
 
-def _default_metrics(experiments: Iterable[Experiment]) -> dict[str, AnyMetric]:
-    """Return the metrics that suit every experiment, or else those that suit any."""
+def _default_metrics(experiments: list[Experiment]) -> dict[str, AnyMetric]:
+    """Return the metrics that suit every experiment, or else those that suit any, and the logs."""
     suited = list(map(_suited, experiments))
     every = list(dict.fromkeys(name for names in suited for name in names))
     common = [name for name in every if all(name in names for names in suited)]
-    return {name: metrics.BUILT_IN[name] for name in common or every}
+    return {**{name: metrics.BUILT_IN[name] for name in common or every}, **logs_of(experiments)}
 
 
 def _unmeasured_notes(plan: Plan) -> Iterable[Note]:
-    for cell in plan.cells:
+    for cell in (cell for cell in plan.cells if not cell.experiment.logs):
         try:
             cell.experiment.exact.references("squared_error")
         except Unavailable as reason:
@@ -71,7 +72,7 @@ def choose_recording(plan: Plan) -> Recording:
     notes = list(_unmeasured_notes(plan) if plan.requested is None else _unaveraged_notes(plan))
     measures: dict[str, dict[Experiment, Measure]] = {}
     with located(plan.description.origin):
-        chosen = dict(plan.requested or _default_metrics(cell.experiment for cell in plan.cells))
+        chosen = dict(plan.requested or _default_metrics([cell.experiment for cell in plan.cells]))
         for name, metric in chosen.items():
             measures[name], reasons = {}, {}
             for experiment in experiments:
@@ -124,7 +125,9 @@ class GridMetrics:
         sizes = {"feature": self._grid.experiment.features, "episode": self._recording.episodes}
         shapes = {}
         for name, metric in self._recording.metrics.items():
-            if metric.needs != "state":
+            if metric.needs == "logs":
+                shapes[name] = self._grid.experiment.logs.get(name, (0,) * len(metric.dims))
+            elif metric.needs != "state":
                 shapes[name] = tuple(sizes[dim] for dim in metric.dims)
             else:
                 found = [each.out_info.shape for each in self.users_traces(name)]

@@ -25,7 +25,10 @@ def check_unchanged(owner: str, before: PyTree, after: PyTree) -> None:
     form: Hashable = jax.tree.structure(before)
     if form != jax.tree.structure(after):
         if isinstance(after, tuple) and after and form == jax.tree.structure(after[0]):
-            raise InputError(f"{rule}, but a step returned more beside it. Return the state alone.")
+            raise InputError(
+                f"{rule}, but a step returned more beside it. Return the state alone or, from a "
+                "recursion, the state and a dict of logs."
+            )
         old, new = (jax.tree.map(_kind, state) for state in (before, after))
         raise InputError(f"{rule}, but {old} became {new}.")
     leaves = map(jax.tree.leaves, (before, after))

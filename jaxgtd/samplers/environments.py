@@ -1,0 +1,168 @@
+"""A problem as a recursion receives it: as a `sampler`, as an `environment`, or as both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgtd.errors import InputError
+from jaxgtd.kernels.draws import take_row
+from jaxgtd.problems import Environment, FiniteProblem, Problem, arrays
+from jaxgtd.problems.sampler import Sampler
+from jaxgtd.samplers import finite
+from jaxgtd.samplers.base import Source
+from jaxgtd.samplers.continuous import ContinuousSource
+from jaxgtd.theory.chains.chain import Chain
+from jaxgtd.theory.solutions.tabular_control import TabularControl
+from jaxgtd.typing import Floats, Ints, PyTree
+
+
+class _Tables(NamedTuple):
+    moves: finite.Tables
+    discounts: PyTree  # [problem]
+    features: PyTree  # [state, d], or None if they are one-hot
+    taken: PyTree  # [state, A]: see `_taken`
+
+
+def _taken(problem: FiniteProblem) -> Ints:
+    """Return [S, A]: each action or, if it is barred, the first allowed; −1 in a terminal state."""
+    first = problem.allowed.argmax(axis=1, keepdims=True)
+    taken = np.where(problem.allowed, np.arange(problem.actions), first)
+    return np.where(np.isin(np.arange(problem.states), problem.edges.state)[:, None], taken, -1)
+
+
+@dataclass(frozen=True, eq=False)
+class FiniteEnvironment:
+    """A finite problem as an `Environment`, whose states are 0, ..., `states` − 1.
+
+    A terminal state leads to itself and pays nothing. A barred action acts as the first allowed.
+    """
+
+    _dynamics: finite.FiniteDynamics
+    _tables: _Tables
+    states: int
+    _problem: FiniteProblem | None = None  # known outside a step
+
+    time_limit = 0
+
+    @property
+    def actions(self) -> int:
+        return self._dynamics.source.actions
+
+    @property
+    def discount(self) -> Array:
+        return take_row(self._tables.discounts, self._dynamics.problem)
+
+    @property
+    def _first(self) -> Array:
+        """The number of state 0 in the tables, which all problems share."""
+        return self._dynamics.problem * self.states
+
+    def reset(self, key: Array) -> Array:
+        return self._dynamics.reset(jax.random.bits(key, (1,), jnp.uint32)) - self._first
+
+    def step(self, state: Array, action: Array, key: Array) -> tuple[Array, Array, Array]:
+        row, action = self._first + jnp.int32(state), jnp.int32(action)
+        if self._tables.taken is not None:
+            action = take_row(self._tables.taken.ravel(), row * self.actions + action)
+        word, stays = jax.random.bits(key, (1,), jnp.uint32), action < 0
+        reached, reward, _, ended = self._dynamics.move(row, jnp.maximum(action, 0), word)
+        following = jnp.where(stays, row, reached) - self._first
+        return following, jnp.where(stays, 0, reward), ended | stays
+
+    def features(self, state: Array) -> Array:
+        if self._tables.features is None:
+            return jax.nn.one_hot(state, self.states, dtype=self._dynamics.source.dtype)
+        return take_row(self._tables.features, self._first + state)
+
+    @cached_property
+    def _control(self) -> TabularControl:
+        if self._problem is None:
+            raise InputError(
+                "optimal_action_values and policy_values are for fixed_point and for metrics, not "
+                "for init, step or estimate."
+            )
+        return TabularControl(self._problem)
+
+    def _as_taken(self, table: Floats) -> Floats:
+        """Return an [S, A, ...] table in which a barred action has the row of the one taken."""
+        return table[np.arange(self.states)[:, None], _taken(self._control.problem)]
+
+    @cached_property
+    def optimal_action_values(self) -> Floats:
+        """Q*, as [S, A]."""
+        return self._as_taken(self._control.optimal_values())
+
+    def policy_values(self, policy: Array) -> Array:
+        """Return the [S] values of an [S, A] policy, in JAX. With discount 1, episodes must end."""
+        control, shape = self._control, (self.states, self.actions)
+        if jnp.shape(policy) != shape:
+            raise InputError(f"policy_values takes {list(shape)}, not {list(jnp.shape(policy))}.")
+        arrays.check_size("the table that policy_values solves with", *shape, self.states)
+        moves = self._as_taken(control.moves.toarray().reshape(*shape, self.states))
+        rewards = self._as_taken(control.rewards.reshape(shape))
+        ahead = control.problem.discount * jnp.einsum("sa,sat->st", policy, moves)
+        return jnp.linalg.solve(jnp.eye(self.states) - ahead, jnp.sum(policy * rewards, axis=1))
+
+
+@dataclass(frozen=True)
+class EnvironmentSource(Source):
+    """Its tables are a pair: the environment's, and those of a sampler if there is one too."""
+
+    moves: finite.FiniteSource | ContinuousSource
+    sampled: Source | None
+    states: int = 0
+    features: int = 0  # or 0 if they are one-hot
+
+    @classmethod
+    def of(cls, problem: Problem, dtype: str, sampled: Source | None) -> "EnvironmentSource":
+        common = dtype, False, sampled is not None and sampled.independent, False
+        acting = Source(dtype, control=True, independent=False, sparse=True)
+        if isinstance(problem, FiniteProblem):
+            restricted = problem.given_allowed is not None
+            moves = finite.FiniteSource(
+                *acting.common, problem.episodic, restricted, problem.actions, 0
+            )
+            features = 0 if problem.given_features is None else problem.features.shape[1]
+            return cls(*common, moves, sampled, problem.states, features)
+        if not isinstance(problem, Environment):
+            raise InputError("this problem has no actions, so it cannot be an environment.")
+        return cls(*common, ContinuousSource.of(problem, acting), sampled)
+
+    def tables(self, problems: Sequence[PyTree], chains: Sequence[Chain]) -> PyTree:
+        own: PyTree = self.moves.tables(problems, [])
+        if isinstance(self.moves, finite.FiniteSource):
+            features = taken = None
+            if self.features:
+                features = np.concatenate([each.features for each in problems], dtype=self.dtype)
+            if self.moves.episodic or self.moves.restricted:
+                taken = np.concatenate(list(map(_taken, problems)), dtype=np.int32)
+            own = _Tables(
+                own, np.array([x.discount for x in problems], self.dtype), features, taken
+            )
+        return own, self.sampled and self.sampled.tables(problems, chains)
+
+    def sampler(self, tables: PyTree, problem: Array) -> Sampler:
+        assert self.sampled is not None
+        return self.sampled.sampler(tables[1], problem)
+
+    def environment(self, tables: PyTree, problem: Array) -> Environment | FiniteEnvironment:
+        if isinstance(self.moves, ContinuousSource):
+            return self.moves.dynamics(tables[0], problem).environment
+        dynamics = self.moves.dynamics(tables[0].moves, problem)
+        return FiniteEnvironment(dynamics, tables[0], self.states)
+
+
+def make_environment(problem: Problem) -> Problem | FiniteEnvironment:
+    """Return the environment of one problem, with its exact answers, outside a run."""
+    if not isinstance(problem, FiniteProblem):
+        return problem
+    source = EnvironmentSource.of(problem, jnp.result_type(float).name, None)
+    tables = jax.tree.map(jnp.asarray, source.tables([problem], []))[0]
+    dynamics = source.moves.dynamics(tables.moves, jnp.int32(0))
+    return FiniteEnvironment(dynamics, tables, problem.states, problem)  # type: ignore[arg-type]
