@@ -7,44 +7,41 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxgtd
 from jaxgtd.analysis.plots import plot_curves
+from jaxgtd.problems import Environment
 
 # Forest management: wait and risk a fire, or cut. The state is the forest's age.
-GROWTH = np.array([[0.9, 0.0]] * 3)  # the chance of ageing; otherwise the age returns to 0
-OLDER = np.array([[1], [2], [2]])
-REWARDS = np.array([[0.0, 0.0], [0.0, 1.0], [4.0, 2.0]])
+WAIT, CUT = [[0.1, 0.9, 0], [0.1, 0, 0.9], [0.1, 0, 0.9]], [[1, 0, 0]] * 3
+FOREST = {"transitions": [WAIT, CUT], "layout": "action_first", "rewards": [[0, 0], [0, 1], [4, 2]]}
 
 
 @dataclass(frozen=True)
 class SynchronousQ:
-    discount: float = 0.9
+    environment: Environment
 
     def init(self, key):
-        return jnp.zeros(REWARDS.shape)
+        return jnp.zeros((self.environment.states, self.environment.actions))
 
     def step(self, q, key, step_size):
-        values = q.max(axis=1)
-        ahead = jnp.where(jax.random.bernoulli(key, GROWTH), values[OLDER], values[0])
-        return q + step_size * (REWARDS + self.discount * ahead - q)
+        env, pairs = self.environment, jnp.indices(q.shape).reshape(2, -1)
+        following, rewards, _ = jax.vmap(env.step)(*pairs, jax.random.split(key, q.size))
+        targets = rewards + env.discount * q.max(axis=1)[following]
+        return q + step_size * (targets.reshape(q.shape) - q)
 
     def estimate(self, q):
         return q
 
     def fixed_point(self):
-        q = np.zeros(REWARDS.shape)
-        for _ in range(2000):  # value iteration
-            values = q.max(axis=1)
-            q = REWARDS + self.discount * (GROWTH * values[OLDER] + (1 - GROWTH) * values[0])
-        return q
+        return self.environment.optimal_action_values
 
 
 SWEEP = {
     "steps": 30_000,
     "seeds": 1024,
     "metrics": ["max_error"],
+    "problem": FOREST | {"discount": 0.9},
     "recursion": SynchronousQ,
     "step_size": {"scale": 10, "power": 1, "offset": 10},
 }

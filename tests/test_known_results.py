@@ -57,7 +57,8 @@ def test_averaged_logistic_regression_has_the_error_of_maximum_likelihood(exampl
 def test_synchronous_q_learning_finds_the_forests_values_at_the_root_rate(example):
     found = example("synchronous_q")
     # pymdptoolbox's documentation gives these values for its forest.
-    assert_allclose(found["SynchronousQ"]().fixed_point().max(axis=1), [26.244, 29.484, 33.484])
+    optimal = jaxgtd.solve(found["SWEEP"])[0]["fixed_point"].reshape(3, 2)
+    assert_allclose(optimal.max(axis=1), [26.244, 29.484, 33.484])
     assert_rate(found["result"].max_error, exponent=-0.5, window=(1000, 30_000))
 
 
@@ -108,3 +109,18 @@ def test_tied_actions_make_q_learnings_error_grow_faster_with_the_horizon(exampl
     low, high = last_interval(errors.sel(actions=1))
     assert ((low < size) & (size < high)).all()
     assert 0.4 < rates.exponent.diff("actions").item() < 0.6
+
+
+def test_double_q_learning_with_twice_the_step_has_q_learnings_error(example):
+    result = example("double_q")["result"]
+    assert_rate(result.squared_error, exponent=-1, tolerance=0.15)
+    single, double = result.squared_error.isel(step=-1).mean("seed")
+    assert double / single == pytest.approx(1, abs=0.15)
+    gaps = result.value_gap.mean("seed")
+    assert (gaps[:, 0] > 0.05).all() and (abs(gaps[:, -1]) < 1e-3).all()
+
+
+def test_a_flax_network_learns_to_balance_the_pole(example):
+    pytest.importorskip("gymnax")
+    returns = example("flax_cartpole")["returns"].mean("seed")
+    assert (returns[:, 0] < 30).all() and (returns[:, -1] > 100).all()
