@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 
 from benchmarks import checkpoints, costs, gpu_check, machine, ptx, report, scan, speed
+from benchmarks.recursions import RECURSIONS
 from benchmarks.workloads import WORKLOADS
 from jaxgtd import InputError, SweepWarning
 from jaxgtd.sweeps.execution.devices import find_devices, share_gpu_memory
@@ -44,7 +45,8 @@ def main(argv=None):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=SECTIONS)
-    parser.add_argument("--workloads", nargs="+", default=(), choices=[w.name for w in WORKLOADS])
+    names = [workload.name for workload in (*WORKLOADS, *RECURSIONS)]
+    parser.add_argument("--workloads", nargs="+", default=(), choices=names)
     parser.add_argument("--quick", action="store_true", help="a trial whose figures mean nothing")
     parser.add_argument("--out", type=Path, default=Path("results/benchmark"), metavar="FOLDER")
     options = parser.parse_args(argv)

@@ -7,6 +7,7 @@ from functools import partial
 
 import jaxgtd
 from benchmarks.baselines import Skipped
+from benchmarks.recursions import RECURSIONS
 from benchmarks.report import Table
 from benchmarks.timing import fastest, seconds, steps_lasting, through_jaxgtd, whole_sweeps
 from benchmarks.workloads import GRID, LARGE_GRID, VARIANTS, WORKLOADS, disagreement
@@ -70,7 +71,7 @@ def race(workload, names, settings):
 
 def _baselines(workload, device):
     names = ["plain JAX"]
-    if device == "cpu":
+    if device == "cpu" and workload not in RECURSIONS:
         names += ["NumPy", "Numba"] if workload.name in _IN_NUMPY else ["Numba"]
     if workload.name.startswith(GRID.name):
         names.append("C" if device == "cpu" else "CUDA")
@@ -79,7 +80,7 @@ def _baselines(workload, device):
 
 def workloads(settings):
     details, ratios = [], []
-    chosen = [*WORKLOADS, *(VARIANTS if settings.device == "cpu" else [LARGE_GRID])]
+    chosen = [*WORKLOADS, *RECURSIONS, *(VARIANTS if settings.device == "cpu" else [LARGE_GRID])]
     if settings.workloads:
         chosen = [each for each in chosen if each.name.split(",")[0] in settings.workloads]
     elif settings.device == "gpu":

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
 
+from benchmarks.recursions import Recursion
 from benchmarks.timing import Contender
 from benchmarks.workloads import (
     ACTIONS,
@@ -152,7 +153,29 @@ _RUNS = {
 }
 
 
+def _recursion(workload):
+    """Return `jit` of `scan` of `vmap` of a recursion's own step."""
+    recursion, [scale] = workload.recursion(), workload.scales.tolist()
+    keys = random.split(random.key(1), (2, workload.seeds))
+
+    @partial(jax.jit, static_argnums=0)
+    def sweep(steps, keys):
+        def step(states, t):
+            def one(state, key):
+                return recursion.step(state, random.fold_in(key, t), scale / (t + 1.0) ** POWER)
+
+            return jax.vmap(one)(states, keys[1]), None
+
+        states, _ = lax.scan(step, jax.vmap(recursion.init)(keys[0]), jnp.arange(steps))
+        return jax.vmap(recursion.estimate)(states)
+
+    compiled = cache(lambda steps: sweep.lower(steps, keys).compile())
+    return Contender(lambda steps: np.asarray(compiled(steps)(keys))[None], compiled)
+
+
 def prepare(workload):
+    if isinstance(workload, Recursion):
+        return _recursion(workload)
     one, tables, precision = (
         _RUNS[workload.algorithm],
         None,

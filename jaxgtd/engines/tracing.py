@@ -1,12 +1,12 @@
 """Getting a program's jaxprs from JAX, in the same form on every version of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from jaxgtd.engines.program import Carry, Inputs, Program, Refreshing
 from jaxgtd.typing import PyTree
@@ -53,6 +53,12 @@ def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
 
     trees = map(shapes, (*inputs, *carry), (0, 1, 1, 1, 2))
     return dict(zip((*Inputs._fields, *Carry._fields), trees, strict=True))
+
+
+def jaxpr_of(function: Callable[..., PyTree], variables: Sequence[Var | Literal]) -> Jaxpr:
+    """Trace a function of arrays that have the shapes and types of `variables`."""
+    shapes = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in variables)
+    return jax.jit(function).trace(*shapes).lojax.jaxpr
 
 
 def _kinds(tree: PyTree) -> list[str]:
@@ -118,3 +124,18 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         fixed, carried, _ = params["ft_in"].unpack()
         return len(fixed), len(carried)
     return params["num_consts"], params["num_carry"]
+
+
+# JAX has no public name for what its samplers' primitives do. These imports are late, so that a
+# version that moves them costs only a fall back to the xla engine.
+def gamma_draw(key: Array, shape: Array, log_space: bool) -> Array:
+    from jax._src.random.core import _gamma_one
+
+    return _gamma_one(key, shape, log_space)
+
+
+def poisson_draws(key: Array, rate: Array, dtype: np.dtype, **_: object) -> Array:
+    """Do what the primitive does. jax 0.10 has none, and traces to the loops themselves."""
+    from jax._src.random.core import _poisson_impl_local  # type: ignore[attr-defined]
+
+    return _poisson_impl_local(key, rate, dtype=dtype)

@@ -58,11 +58,9 @@ class Impure(Plain):
         return state + next(self.calls)
 
 
-class Looping(Plain):
+class Spectral(Plain):
     def update(self, state, transition, step_size):
-        return jax.lax.while_loop(
-            lambda x: x.sum() > 1, lambda x: x / 2, state + transition.features
-        )
+        return jnp.linalg.eigh(jnp.diag(state + transition.features))[0]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +69,7 @@ class Looping(Plain):
         (Growing, "shapes and types"),
         (Branching, "under jit"),
         (Impure, "be pure"),
-        (Looping, "fused engine.*while"),
+        (Spectral, "fused engine.*eigh"),
     ],
 )
 def test_a_planted_fault_breaks_the_contract(learner, broken):

@@ -114,15 +114,20 @@ def advanced(name, program, inputs, carry, cuts, device=CPU):
     return jax.device_get(block.carry())
 
 
-def by_fused(function, *columns, tables=()):
-    """Return `function(*row, *tables)` for each row of `columns`."""
+def applying(function, *columns, tables=()):
+    """Return a program and a block, with a run for each row of `columns`."""
     shapes = jax.eval_shape(
         jax.vmap(lambda *row: function(*row, *map(jnp.asarray, tables))), *columns
     )
     carry = Carry((), jax.tree.map(lambda leaf: np.ones((1, *leaf.shape), leaf.dtype), shapes))
     inputs = Inputs(tables, columns, np.zeros(1, np.float32))
-    program = Applied(lambda tables, row, _: function(*row, *tables))
-    return jax.tree.map(lambda leaf: leaf[0], advanced("fused", program, inputs, carry, [0, 1]).own)
+    return Applied(lambda tables, row, _: function(*row, *tables)), inputs, carry
+
+
+def by_fused(function, *columns, tables=()):
+    """Return `function(*row, *tables)` for each row of `columns`."""
+    block = applying(function, *columns, tables=tables)
+    return jax.tree.map(lambda leaf: leaf[0], advanced("fused", *block, [0, 1]).own)
 
 
 def by_xla(function, *columns, tables=()):

@@ -20,8 +20,9 @@ from jaxgtd.engines.fused.gpu import kernels
 from jaxgtd.engines.fused.llvm import to_ptx
 from jaxgtd.engines.program import Carry, Inputs
 from tests.engines.fused.test_loops import Tangle, tangle_block
+from tests.engines.fused.test_rewrites import CASES, case_of
 from tests.engines.fused.test_rules import FLOATS, pairs
-from tests.engines.programs import Applied, Walk, advanced, walk_block
+from tests.engines.programs import Applied, Walk, advanced, applying, walk_block
 from tests.helpers.gpu import PTXAS, HostKernel, stand_in
 
 CUTS = [0, 3, 256, 300]
@@ -38,7 +39,7 @@ def assert_same_bits(gpu, program, inputs, carry, cuts=CUTS):
     chex.assert_trees_all_equal(found, advanced("fused", program, inputs, carry, cuts), strict=True)
 
 
-def assert_assembles(program, inputs, carry, folder):
+def assert_assembles(program, inputs, carry, folder, cards=("sm_75", "sm_80", "sm_90")):
     stages = engines.stages_of(program, inputs, carry)
     texts = {f"{name}.ptx": to_ptx(kernels.module(stages, name)) for name in kernels.PARAMETERS}
     # ptxas may fuse or approximate an operation that does not state its rounding.
@@ -49,7 +50,7 @@ def assert_assembles(program, inputs, carry, folder):
         (folder / name).write_text(ptx)
     if PTXAS is None:
         pytest.skip("ptxas is not installed")
-    for name, card in itertools.product(texts, ("sm_75", "sm_80", "sm_90")):
+    for name, card in itertools.product(texts, cards):
         subprocess.run([PTXAS, f"-arch={card}", "-O1", name], cwd=folder, check=True)
 
 
@@ -118,6 +119,15 @@ def test_every_mathematical_function(kind, gpu, tmp_path):
     with jax.enable_x64(kind is np.float64):
         assert_same_bits(gpu, Applied(step), *block, cuts=[0, 1])
         assert_assembles(Applied(step), *block, tmp_path)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+@pytest.mark.parametrize("build", CASES)
+def test_rewrites_and_loops_give_the_same_bits_and_assemble(build, kind, gpu, tmp_path):
+    with jax.enable_x64(kind is np.float64):
+        block = applying(*case_of(build, kind))
+        assert_same_bits(gpu, *block, cuts=[0, 1])
+        assert_assembles(*block, tmp_path, cards=["sm_90"])
 
 
 def _schedule(change, operands):

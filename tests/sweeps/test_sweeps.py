@@ -247,9 +247,9 @@ def test_objects_and_arrays_may_be_values():
 
 
 def test_auto_falls_back_with_a_reason_and_fused_does_not():
-    sorting = sweep(step_size={"schedule": lambda t: jnp.sort(jnp.stack([t, 9 - t]))[1] * 0.001})
-    result = jaxgtd.run(sorting)
+    spectral = sweep(step_size={"schedule": lambda t: jnp.linalg.eigh(jnp.eye(2) / (t + 9))[0][0]})
+    result = jaxgtd.run(spectral)
     assert result.attrs["engine"] == "xla"
-    assert "sort" in result.attrs["engine_reason"]
-    with pytest.raises(jaxgtd.InputError, match="sort"):
-        jaxgtd.run(sorting, engine="fused")
+    assert "eigh" in result.attrs["engine_reason"]
+    with pytest.raises(jaxgtd.InputError, match="eigh"):
+        jaxgtd.run(spectral, engine="fused")

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxgtd.engines.fused.graph import BOOL, WORD, words_in
+from jaxgtd.engines.fused.graph import WORD, widened, words_in
 from jaxgtd.engines.fused.ordering import PIECE
 from jaxgtd.engines.fused.views import LINE_WORDS, Memory, end_of
 from jaxgtd.typing import PyTree
@@ -27,12 +27,12 @@ def zeros(*shape: int) -> Words:
 def part(buffer: Any, memory: Memory) -> Any:
     """Return a view [tiles..., element, lane] of one array, in a buffer [tiles..., word, lane].
 
-    The buffer may be NumPy's or JAX's. Truth values stay as words.
+    The buffer may be NumPy's or JAX's. Truth values and narrow integers stay as words.
     """
     *tiles, _, lanes = buffer.shape
     words = buffer[..., memory.start : memory.stop, :]
     rows = words.reshape(*tiles, memory.size, lanes * words_in(memory.kind))
-    return rows if memory.kind == BOOL else rows.view(memory.kind)
+    return rows.view(widened(memory.kind))
 
 
 def joined(memories: Sequence[Memory], leaves: Sequence[Any]) -> Words:

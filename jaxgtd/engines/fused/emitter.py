@@ -1,4 +1,4 @@
-"""Emits ordered nodes and stores: all that touches memory, and branches."""
+"""Emits ordered nodes and stores: all that touches memory, branches and loops."""
 
 import copy
 import math
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxgtd.engines.fused.graph import BOOL, DOUBLE, FLOAT, INT, Kind, Node, is_float, words_in
 from jaxgtd.engines.fused.instructions import SCALARS, Code, Index
-from jaxgtd.engines.fused.ordering import PIECE, Branch, Item, in_order, needed_for
+from jaxgtd.engines.fused.ordering import PIECE, Branch, Item, body_of, in_order, needed_for
 from jaxgtd.engines.fused.stages import Refresh, Store
 from jaxgtd.engines.fused.views import Memory, Read
 
@@ -69,6 +69,10 @@ class Emitter:
                 self._branch(item)
             elif item.op == "read":
                 self.names[item] = self._read(item, item.detail)
+            elif item.op == "loop":
+                self.names[item] = self._loop(item)
+            elif item.op == "result":
+                self.names[item] = self.names[item.args[0]][item.detail]
             else:
                 self.names[item] = self._operation(item)
 
@@ -248,6 +252,33 @@ class Emitter:
         else:
             for lane, address in enumerate(addresses):
                 code.do(f"store {SCALARS[kind]} {code.lane(kind, value, lane)}, ptr {address}")
+
+    def _loop(self, loop: Node) -> list[str]:
+        """Take turns until no lane wants another. Return the names of the last values."""
+        code, (carried, following, _) = self.code, loop.detail
+        starts = [self.value(start) for start in loop.args[: len(carried)]]
+        before, head, body, end = code.block, code.name(), code.name(), code.name()
+        code.do(f"br label %{head}")
+        code.label(head)
+        names = [
+            code.let(
+                f"phi {code.vector(node.kind)} [{start}, %{before}], [%{end}.{at}, %{end}.latch]"
+            )
+            for at, (node, start) in enumerate(zip(carried, starts, strict=True))
+        ]
+        code.do(f"br i1 {code.any_lane(names[0])}, label %{body}, label %{end}")
+        code.label(body)
+        inside = copy.copy(self)
+        inside.names = self.names | dict(zip(carried, names, strict=True))
+        inside.emit(body_of(loop))
+        for at, node in enumerate(following):
+            vector = code.vector(node.kind)
+            code.do(f"%{end}.{at} = bitcast {vector} {inside.value(node)} to {vector}")
+        code.do(f"br label %{end}.latch")
+        code.label(f"{end}.latch")
+        code.do(f"br label %{head}")
+        code.label(end)
+        return names
 
     def _branch(self, branch: Branch) -> None:
         code = self.code

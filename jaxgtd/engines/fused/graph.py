@@ -1,9 +1,10 @@
 """A graph of pure scalar operations, which folds constants and shares common terms as it grows."""
 
+import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,8 @@ from jaxgtd.engines.fused.ranges import decided, range_of
 Kind = np.dtype[Any]
 BOOL, INT, WORD, FLOAT = map(np.dtype, ("bool", "int32", "uint32", "float32"))
 LONG, LONG_WORD, DOUBLE = map(np.dtype, ("int64", "uint64", "float64"))
-KINDS = (BOOL, INT, WORD, FLOAT, LONG, LONG_WORD, DOUBLE)
+NARROW = tuple(map(np.dtype, ("int8", "uint8", "int16", "uint16")))
+KINDS = (BOOL, INT, WORD, FLOAT, LONG, LONG_WORD, DOUBLE, *NARROW)
 
 # What a node may depend on, as bits.
 STREAM, SETTING, TIME = 1, 2, 4
@@ -43,15 +45,20 @@ def is_float(kind: Kind) -> bool:
 
 def signed(kind: Kind) -> Kind:
     """Return the signed integer type of the same width."""
-    return LONG if kind.itemsize == 8 else INT
+    return np.dtype(f"i{kind.itemsize}")
 
 
 def unsigned(kind: Kind) -> Kind:
-    return LONG_WORD if kind.itemsize == 8 else WORD
+    return np.dtype(f"u{kind.itemsize}")
+
+
+def widened(kind: Kind) -> Kind:
+    """Return the type that holds a number in memory, where none takes less than a word."""
+    return kind if kind.itemsize >= 4 else INT if kind.kind == "i" else WORD
 
 
 def words_in(kind: Kind) -> int:
-    """Return how many 32-bit words one number takes in memory. A truth value takes one."""
+    """Return how many 32-bit words one number takes in memory."""
     return 2 if kind.itemsize == 8 else 1
 
 
@@ -203,13 +210,51 @@ def where(mask: Node, chosen: Any, other: Any, branch: tuple[int, int] | None = 
     return mask.graph.node(op, model.kind, (mask, chosen, other), branch)
 
 
-def contract(roots: Sequence[Node]) -> None:
-    """Fuse each product into the sum that is its only user.
+class Loop(NamedTuple):
+    """The detail of a "loop" node. Its arguments are the first values, then what the body uses.
+
+    The body lies apart, so the rest of the graph sees one node, and a "result" for each value.
+    """
+
+    carried: tuple[Node, ...]  # the values as a turn begins. The first says which lanes take it.
+    following: tuple[Node, ...]  # the values as it ends
+    body: tuple[Node, ...]  # the nodes that change from turn to turn
+
+
+def repeat(starts: Sequence[Node], turn: Callable[[Sequence[Node]], Sequence[Node]]) -> list[Node]:
+    """Replace values by `turn(values)` while the first holds. A lane that is done keeps its own."""
+    graph, first = starts[0].graph, len(starts[0].graph)
+    carried = tuple(graph.node("carried", start.kind, (), len(graph)) for start in starts)
+    following = tuple(where(carried[0], *pair) for pair in zip(turn(carried), carried, strict=True))
+    changing = set(carried)
+    for node in reachable(following, first):
+        if not changing.isdisjoint(node.args):
+            changing.add(node)
+    contract(following, changing)
+    body = tuple(node for node in reachable(following, first) if node in changing)
+    used = dict.fromkeys(arg for node in body for arg in node.args if arg not in changing)
+    depends = functools.reduce(operator.or_, (node.depends for node in body))
+    loop = graph.node("loop", BOOL, (*starts, *used), Loop(carried, following, body), depends)
+    for node in with_bodies(body):
+        node.depends |= loop.depends
+    return [graph.node("result", start.kind, (loop,), at) for at, start in enumerate(starts)]
+
+
+def with_bodies(nodes: Iterable[Node]) -> Iterator[Node]:
+    """Yield `nodes`, and all that are inside their loops."""
+    for node in nodes:
+        yield node
+        if node.op == "loop":
+            yield from with_bodies(node.detail.body)
+
+
+def contract(roots: Sequence[Node], among: set[Node] | None = None) -> None:
+    """Fuse each product into the sum that is its only user, if both are `among` those given.
 
     A product with two users must be rounded once for both, or q − max(q) might never be 0.
     """
-    nodes = reachable(roots)
-    users = Counter(arg for node in nodes for arg in node.args)
+    nodes = set(reachable(roots)) if among is None else among
+    users = Counter(arg for node in nodes for arg in node.args if arg in nodes)
     users.update(roots)
     for node in nodes:
         if node.op in ("add", "sub") and is_float(node.kind):

@@ -14,7 +14,7 @@ import numpy as np
 from jax.lax import GatherScatterMode
 
 from jaxgtd.engines.fused.elementwise import add, maximum, minimum, multiply
-from jaxgtd.engines.fused.graph import BOOL, INT, Graph, Kind, Node, unsigned, where
+from jaxgtd.engines.fused.graph import BOOL, INT, Graph, Kind, Node, unsigned, where, widened
 from jaxgtd.engines.fused.structural import reshape
 from jaxgtd.engines.fused.views import Dense, Value, View, Write, boxed, dense, each
 
@@ -39,6 +39,7 @@ def _clamped(starts: Sequence[Start], shape: Sequence[int], sizes: Sequence[int]
     def clamp(start: Start, last: int) -> Start:
         if not isinstance(start, Node) or not last:
             return min(start, last) if isinstance(start, int) else 0
+        start = start.to(widened(start.kind))
         start = maximum(start, start.like(0)) if start.kind.kind == "i" else start
         start = minimum(start, start.like(last)).to(INT)
         return int(start.detail) if start.known else start
@@ -52,7 +53,7 @@ def _inside(
     mask = graph.constant(True, BOOL)
     for start, length, size in zip(starts, shape, sizes, strict=True):
         if isinstance(start, Node):
-            mask = mask & (start.bits(unsigned(start.kind)) <= length - size)
+            mask = mask & (start.to(unsigned(widened(start.kind))) <= length - size)
     return mask
 
 
@@ -94,6 +95,16 @@ def _write(
         window = (*map(slice, positions, ends), ...)
         result[window] = each(functools.partial(where, hit), update, result[window])
     return result
+
+
+def row(x: Value, index: Node) -> Value:
+    rest = x.shape[1:]
+    return reshape(_read(x, [index, *[0] * len(rest)], [1, *rest]), rest)
+
+
+def with_row(x: Value, index: Node, new: Value) -> Value:
+    starts: list[Start] = [index, *[0] * len(new.shape)]
+    return _write(x, starts, dense(new)[None], index.graph.constant(True, BOOL))
 
 
 def _dynamic_slice(
@@ -153,7 +164,7 @@ def _scatter(
     sizes = [1 if axis in (*inserted, *batched) else next(kept) for axis in range(len(x.shape))]
     # Reading each place back would mean comparing its index with all the earlier ones.
     many = math.prod(indices.shape[:-1]) > _FEW_INDICES
-    in_memory = isinstance(x := _addressed(x), View) and x.whole and kind != BOOL
+    in_memory = isinstance(x := _addressed(x), View) and x.whole and kind == widened(kind)
     adds = combine is add and many and in_memory
     for position, starts in _windows(len(sizes), dense(indices), axes, batched, batching):
         part = parts[(*position, ...)].reshape(sizes)

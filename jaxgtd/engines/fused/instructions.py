@@ -6,28 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jaxgtd.engines.fused.graph import (
-    BOOL,
-    DOUBLE,
-    FLOAT,
-    INT,
-    LONG,
-    LONG_WORD,
-    WORD,
-    Kind,
-    Node,
-    is_float,
-)
+from jaxgtd.engines.fused.graph import BOOL, DOUBLE, FLOAT, KINDS, Kind, Node, is_float
 
-SCALARS = {
-    BOOL: "i1",
-    INT: "i32",
-    WORD: "i32",
-    LONG: "i64",
-    LONG_WORD: "i64",
-    FLOAT: "float",
-    DOUBLE: "double",
-}
+SCALARS = {kind: f"i{8 * kind.itemsize}" for kind in KINDS}
+SCALARS |= {BOOL: "i1", FLOAT: "float", DOUBLE: "double"}
 _SUFFIXES = {FLOAT: "f32", DOUBLE: "f64"}
 # "fma" is a product and a sum on a processor that cannot fuse them.
 _INTRINSICS = {"abs": "fabs", "fma": "fmuladd", "exact_fma": "fma"} | {

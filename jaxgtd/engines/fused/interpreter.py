@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -16,14 +18,18 @@ from jaxgtd.engines.fused.graph import (
     INT,
     KINDS,
     MOST_NODES,
+    WORD,
     Graph,
     Kind,
     Node,
     Unsupported,
+    repeat,
     too_large,
     where,
 )
+from jaxgtd.engines.fused.rewrites import REWRITES
 from jaxgtd.engines.fused.views import (
+    Dense,
     Memory,
     Value,
     View,
@@ -40,6 +46,11 @@ _IDENTITIES = ("copy", "stop_gradient", "optimization_barrier", "name", "device_
 _COPYING = ("pad", "tile", "concatenate", "stack", "gather", "random_split", "random_bits")
 # A branch with fewer nodes than this costs less than the test for skipping it.
 _WORTH_SKIPPING = 24
+# A scan is unrolled while the graph has at most this many nodes, and always if it is this short.
+_UNROLLED_NODES, _SHORT_SCAN = 24_000, 8
+_MOST_TURNS = 10_000  # unrolled, in all
+# A real loop keeps its values in registers or on the stack, and selects each of them at each turn.
+_MOST_CARRIED = 512
 
 
 def kind_of(dtype: np.dtype) -> Kind:
@@ -90,6 +101,26 @@ def _is_mask(x: Value, shape: tuple[int, ...]) -> bool:
     return all(map(elementwise.is_converted_mask, x.flat)) and len(set(x.flat)) == x.size
 
 
+def _words(values: Sequence[Value]) -> list[Node]:
+    """Return the nodes of some arrays, with two for each key."""
+    nodes = (node for value in values for node in dense(value).flat)
+    return [word for node in nodes for word in (node.args if node.op == "key" else [node])]
+
+
+def _shaped(words: Sequence[Node], models: Sequence[Value]) -> list[Dense]:
+    """Undo `_words`, for arrays like the `models`."""
+    rest = iter(words)
+
+    def taken(model: Node) -> Node:
+        return keys.key_of(next(rest), next(rest)) if model.op == "key" else next(rest)
+
+    return [each(taken, dense(model)) for model in models]
+
+
+def _size(values: Sequence[Value]) -> int:
+    return sum(math.prod(value.shape) for value in values)
+
+
 class Interpreter:
     """Adds jaxprs to a graph. `constants` collects the arrays that they close over."""
 
@@ -97,6 +128,7 @@ class Interpreter:
         self.graph, self._constants = graph, constants
         self._closed_over: dict[int, tuple[object, Value]] = {}
         self._turns = 0
+        self._masks: list[Node] = []  # of the branches and loops that the walk is inside
 
     def run(self, jaxpr: Jaxpr, args: Sequence[Value]) -> list[Value]:
         values = {var: self._constant(value, var.aval) for var, value in tracing.constants(jaxpr)}
@@ -148,18 +180,30 @@ class Interpreter:
         # `.at[].apply` is a plain scatter that carries a function.
         if name in _MAKERS and not (name == "scatter" and params["update_jaxpr"]):
             return _MAKERS[name](self.graph, kinds[0], *args, **params)
+        if name in REWRITES:
+            rewrite = functools.partial(REWRITES[name], **params)
+            return self.run(tracing.jaxpr_of(rewrite, equation.invars), args)
         if name == "select_n":
             return _select(*args)
         if name == "cond":
             return self._cond(dense(args[0]).item(), params["branches"], args[1:])
         if name == "scan":
-            return self._scan(params, args, [var.aval.shape for var in equation.outvars])
+            return self._scan(params, args, [var.aval for var in equation.outvars])
+        if name == "while":
+            return self._while(params, args)
         if name in ("empty", "empty2"):
-            return np.full(equation.outvars[0].aval.shape, self.graph.constant(0, kinds[0]))
+            return self._zeros(equation.outvars[0].aval)
         if name == "platform_index":
             here = [names is None or "cpu" in names for names in params["platforms"]]
             return boxed(self.graph.constant(here.index(True), INT))
         raise Unsupported(f'uses the primitive "{name}"')
+
+    @contextmanager
+    def _only_where(self, mask: Node) -> Iterator[None]:
+        """Keep the other lanes out of any loop, which for them might never end."""
+        self._masks.append(mask)
+        yield
+        self._masks.pop()
 
     def _cond(self, index: Node, branches: Sequence[Jaxpr], args: list[Value]) -> list[Value]:
         if index.known:
@@ -168,7 +212,8 @@ class Interpreter:
         outcomes = []
         for mask, branch in zip(masks, branches, strict=True):
             first = len(self.graph)
-            outcomes.append((self.run(branch, args), mask, (first, len(self.graph))))
+            with self._only_where(mask):
+                outcomes.append((self.run(branch, args), mask, (first, len(self.graph))))
         # The cheapest branch always runs. Each other one runs if some lane takes it.
         (results, _, _), *others = sorted(outcomes, key=lambda outcome: len(range(*outcome[2])))
         for values, mask, span in others:
@@ -176,23 +221,107 @@ class Interpreter:
             results = [_either(mask, *pair, skipped) for pair in zip(values, results, strict=True)]
         return results
 
-    def _scan(
-        self, params: dict[str, Any], args: list[Value], shapes: list[tuple[int, ...]]
+    def _loop(
+        self,
+        test: Callable[[list[Value]], Node],
+        turn: Callable[[list[Value]], list[Value]],
+        start: list[Value],
     ) -> list[Value]:
-        self._turns += params["length"]
-        if self._turns > MOST_NODES // 20:
-            raise Unsupported(f"has loops of more than {MOST_NODES // 20:,} turns in all")
-        fixed, carried = tracing.scan_counts(params)
-        carry = args[fixed : fixed + carried]
-        inputs = [structural.unstack(arg, 0) for arg in args[fixed + carried :]]
-        outputs = [np.empty(shape, object) for shape in shapes[carried:]]
-        for turn in range(params["length"])[:: -1 if params["reverse"] else 1]:
-            given = [*args[:fixed], *carry, *(rows[turn] for rows in inputs)]
-            results = self.run(params["jaxpr"], given)
+        """Return what `while test(carry): carry = turn(carry)` leaves in each lane."""
+        if _size(start) > _MOST_CARRIED:
+            raise Unsupported(
+                f"carries {_size(start):,} numbers round a loop, over {_MOST_CARRIED}"
+            )
+
+        def on_words(words: Sequence[Node]) -> list[Node]:
+            with self._only_where(words[0]):
+                carry = turn(_shaped(words[1:], start))
+                return [test(carry), *_words(carry)]
+
+        enters = functools.reduce(operator.and_, self._masks, test(start))
+        return _shaped(repeat([enters, *_words(start)], on_words)[1:], start)
+
+    def _while(self, params: dict[str, Any], args: list[Value]) -> list[Value]:
+        first, last = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+
+        def going(carry: list[Value]) -> Dense:  # `vmap` makes this an array
+            return dense(self.run(params["cond_jaxpr"], [*args[:first], *carry])[0])
+
+        def turn(carry: list[Value]) -> list[Value]:
+            results = self.run(params["body_jaxpr"], [*args[first:last], *carry])
+            if not params["cond_jaxpr"].out_avals[0].shape:
+                return results
+            mask, pairs = going(carry).T, zip(results, carry, strict=True)
+            return [each(where, mask, dense(new).T, old.T).T for new, old in pairs]
+
+        def test(carry: list[Value]) -> Node:
+            return functools.reduce(operator.or_, going(carry).flat)
+
+        return self._loop(test, turn, args[last:])
+
+    def _scan(self, params: dict[str, Any], args: list[Value], avals: list[Any]) -> list[Value]:
+        length, (fixed, carried) = params["length"], tracing.scan_counts(params)
+        carry, inputs = args[fixed : fixed + carried], args[fixed + carried :]
+        computed = [x for x in inputs if not (isinstance(x, View) or _is_known(x))]
+        can_roll = length > _SHORT_SCAN and _size([*avals, *computed]) < _MOST_CARRIED
+        if self._turns + length > _MOST_TURNS:
+            if can_roll:
+                return self._rolled(params, args, avals)
+            raise Unsupported(f"has loops of more than {_MOST_TURNS:,} turns in all to unroll")
+        self._turns += length
+        rows = [structural.unstack(x, 0) for x in inputs]
+        outputs = [np.empty(aval.shape, object) for aval in avals[carried:]]
+        for turn in range(length)[:: -1 if params["reverse"] else 1]:
+            if can_roll and len(self.graph) > _UNROLLED_NODES:
+                return self._rolled(params, args, avals)
+            results = self.run(params["jaxpr"], [*args[:fixed], *carry, *(x[turn] for x in rows)])
             carry = results[:carried]
             for output, result in zip(outputs, results[carried:], strict=True):
                 output[turn, ...] = dense(result)
         return [*carry, *outputs]
+
+    def _rolled(self, params: dict[str, Any], args: list[Value], avals: list[Any]) -> list[Value]:
+        """Run a scan as a real loop, which carries the count of turns and the outputs too."""
+        length, (fixed, carried) = params["length"], tracing.scan_counts(params)
+        inputs, zero = (
+            [self._tabulated(x) for x in args[fixed + carried :]],
+            self.graph.constant(0, INT),
+        )
+
+        def turn(values: list[Value]) -> list[Value]:
+            count, carry, outputs = (
+                dense(values[0]).item(),
+                values[1:][:carried],
+                values[1:][carried:],
+            )
+            at = length - 1 - count if params["reverse"] else count
+            rows = [indexing.row(x, at) for x in inputs]
+            results = self.run(params["jaxpr"], [*args[:fixed], *carry, *rows])
+            outputs = [
+                indexing.with_row(x, at, row)
+                for x, row in zip(outputs, results[carried:], strict=True)
+            ]
+            return [boxed(count + 1), *results[:carried], *outputs]
+
+        outputs = [self._zeros(aval) for aval in avals[carried:]]
+        start = [boxed(zero), *args[fixed : fixed + carried], *outputs]
+        return self._loop(lambda values: dense(values[0]).item() < length, turn, start)[1:]
+
+    def _zeros(self, aval: Any) -> Dense:
+        if aval.dtype in KINDS:
+            return np.full(aval.shape, self.graph.constant(0, aval.dtype))
+        return keys.wrap(np.full((*aval.shape, 2), self.graph.constant(0, WORD)))
+
+    def _tabulated(self, x: Value) -> Value:
+        """Put an array of constants in memory, where an index finds its entry in one step."""
+        if isinstance(x, View) or not (x.size and _is_known(x)):
+            return x
+        values = np.array([node.detail for node in x.flat]).reshape(x.shape)
+        return self._constant(values, values)
+
+
+def _is_known(x: Dense) -> bool:
+    return all(node.known for node in x.flat)
 
 
 def _is(index: Node, number: int) -> Node:

@@ -12,7 +12,7 @@ from jaxgtd.engines.fused.views import Dense, Value, dense, each
 from jaxgtd.kernels.draws import threefry
 
 
-def _key(high: Node, low: Node) -> Node:
+def key_of(high: Node, low: Node) -> Node:
     """Return one element of an array of keys. It only pairs two words, and is never emitted."""
     return high.graph.node("key", WORD, (high, low))
 
@@ -22,11 +22,11 @@ def _hashed(key: Node, counter: Node | int) -> Node:
         raise Unsupported("draws from keys while jax_threefry_partitionable is off")
     # The kernel uses only operators, so it builds a graph when it is given nodes.
     on_nodes: Any = threefry
-    return _key(*on_nodes(np.array(key.args), key.like(0), key.like(counter)))
+    return key_of(*on_nodes(np.array(key.args), key.like(0), key.like(counter)))
 
 
 def wrap(words: Value, **_: object) -> Dense:
-    return each(_key, dense(words)[..., 0], dense(words)[..., 1])
+    return each(key_of, dense(words)[..., 0], dense(words)[..., 1])
 
 
 def _unwrap(keys: Dense) -> Dense:
@@ -46,7 +46,9 @@ def _bits(
 
     def bits(key: Node) -> Node:
         high, low = key.args
-        return high ^ low if bit_width == 32 else (high.to(LONG_WORD) << 32) | low.to(LONG_WORD)
+        if bit_width == 64:
+            return (high.to(LONG_WORD) << 32) | low.to(LONG_WORD)
+        return (high ^ low).to(np.dtype(f"uint{bit_width}"))
 
     return each(bits, _split(keys, shape))
 
@@ -54,7 +56,7 @@ def _bits(
 def _seed(seeds: Value, **_: object) -> Dense:
     def key(seed: Node) -> Node:
         high = seed >> 32 if seed.kind.itemsize == 8 else seed.like(0)
-        return _key(high.to(WORD), seed.to(WORD))
+        return key_of(high.to(WORD), seed.to(WORD))
 
     return each(key, dense(seeds))
 

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxgtd.engines.fused.graph import Node, reachable
+from jaxgtd.engines.fused.graph import Node, reachable, with_bodies
 from jaxgtd.engines.fused.stages import Store, needed
 
 # Table rows are read in pieces of this many words, the width of the narrowest vectors.
@@ -48,11 +48,14 @@ class Orderer:
     """Orders parts of one graph. `level` tells which loop a node belongs in."""
 
     def __init__(self, nodes: Sequence[Node], level: Callable[[Node], int]) -> None:
-        self._level = level
+        self._level, self._members = level, set(nodes)
         self._siblings, self._pieces = defaultdict(list), defaultdict(list)
+        self._loop_results = defaultdict(list)
         for node in nodes:
             if node.op == "read":
                 self._pieces[_piece(node)].append(node)
+            if node.op == "result":
+                self._loop_results[node.args[0]].append(node)
             if node.op == "branch":
                 self._siblings[node.args[0], node.detail, level(node)].append(node)
         # A node is optional if only the rare sides of branches use it.
@@ -67,7 +70,7 @@ class Orderer:
         found, seen = [], set[Node]()
         pending = [result.args[1] for result in self._results(branch)]
         while pending:
-            if (node := pending.pop()) in seen:
+            if (node := pending.pop()) in seen or node not in self._members:
                 continue
             seen.add(node)
             shared = node in self._always or self._level(node) < self._level(branch)
@@ -104,8 +107,9 @@ class Orderer:
                 body = self.nodes((result.args[1] for result in results), set(done))
                 items.append(Branch(body, results, {}))
                 done.update(results)
-            elif node is not None:
-                together = self._pieces[_piece(node)] if node.op == "read" else [node]
+            elif node is not None and node not in done:
+                alone = [node, *self._loop_results.get(node, ())]
+                together = self._pieces[_piece(node)] if node.op == "read" else alone
                 items += together
                 done.update(together)
         return items
@@ -139,6 +143,12 @@ def needed_for(node: Node, given: Iterable[Node] = ()) -> list[Node | Branch]:
     return Orderer(reachable([node]), lambda _: 0).nodes([node], set(given))
 
 
+def body_of(loop: Node) -> list[Node | Branch]:
+    """Return what one turn of a loop computes, in order."""
+    carried, following, body = loop.detail
+    return Orderer(body, lambda _: 0).nodes(following, {*carried, *loop.args})
+
+
 def _reads(item: Node | Branch) -> Iterator[Node]:
     """Yield the reads that are made when `item` runs."""
     if isinstance(item, Branch):
@@ -146,8 +156,7 @@ def _reads(item: Node | Branch) -> Iterator[Node]:
             yield from _reads(part)
     else:
         yield from (arg for arg in item.args if arg.op == "read" and not arg.args)
-        if item.op == "read":
-            yield item
+        yield from (node for node in with_bodies([item]) if node.op == "read")
 
 
 def _placed(items: list[Node | Branch], stores: Sequence[Store]) -> list[Item]:

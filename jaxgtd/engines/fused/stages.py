@@ -9,15 +9,15 @@ import jax
 
 from jaxgtd.engines.fused.elementwise import convert
 from jaxgtd.engines.fused.graph import (
-    BOOL,
     INT,
     TIME,
-    WORD,
     Graph,
     Node,
     Unsupported,
     contract,
     reachable,
+    widened,
+    with_bodies,
 )
 from jaxgtd.engines.fused.interpreter import Interpreter, kind_of
 from jaxgtd.engines.fused.views import (
@@ -71,8 +71,8 @@ class Stages:
 
     @functools.cached_property
     def operations(self) -> int:
-        """The count of scalar operations in a step."""
-        return len(needed(self.step))
+        """The count of scalar operations in a step. A real loop counts as one turn."""
+        return len(list(with_bodies(needed(self.step))))
 
 
 def needed(stores: Sequence[Store]) -> list[Node]:
@@ -90,7 +90,7 @@ def _allot(space: str, tree: PyTree) -> list[Memory]:
 
 def _held(node: Node) -> Node:
     """Return `node` as a word in a register. A plain read is made at its use: maybe too late."""
-    node = convert(node, WORD) if node.kind == BOOL else node
+    node = convert(node, widened(node.kind))
     return node.graph.node("hold", node.kind, (node,)) if node.op == "read" else node
 
 

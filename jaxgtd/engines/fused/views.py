@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxgtd.engines.fused.elementwise import convert
 from jaxgtd.engines.fused.graph import (
-    BOOL,
     INT,
     MOST_NODES,
     SETTING,
     STREAM,
     TIME,
-    WORD,
     Graph,
     Kind,
     Node,
     too_large,
     where,
+    widened,
     words_in,
 )
 
@@ -177,11 +177,10 @@ class View:
         if memory.values is not None and not offset.unit:
             value = graph.constant(memory.values[distance], memory.kind)
         else:
-            kind = WORD if memory.kind == BOOL else memory.kind
             args = (offset.node,) if offset.unit else ()
             detail = Read(memory, distance, offset.unit)
-            value = graph.node("read", kind, args, detail, SPACES[memory.space])
-            value = value.differs(0) if memory.kind == BOOL else value
+            value = graph.node("read", widened(memory.kind), args, detail, SPACES[memory.space])
+            value = convert(value, memory.kind)
         for write in self.writes:
             if write.offset.node is offset.node:
                 if (written := write.values.get(distance)) is not None:

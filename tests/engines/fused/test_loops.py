@@ -25,9 +25,10 @@ ROWS = 9
 
 @dataclasses.dataclass(frozen=True)
 class Tangle:
-    """Random assignments among vectors and pools of words, with branches. Each seed is a program.
+    """Random assignments among vectors and pools of words, with branches and loops.
 
-    Words mix chaotically, so one value read too late or from the wrong lane changes the result.
+    Each seed is a program. Words mix chaotically, so one value read too late or from the wrong
+    lane changes the result.
     """
 
     seed: int
@@ -46,11 +47,18 @@ class Tangle:
                 x = (x ^ (x >> shift)) + y
             return x
 
+        def wander(x, y, pool, turns):
+            def turn(_, x):
+                x = x + take_row(pool, x[0] % ROWS) + take_row(table, x[1] % ROWS)
+                return lax.cond(x[2] % 5 == 0, heavy, jnp.add, x, y)
+
+            return lax.fori_loop(jnp.uint32(0), turns, turn, x)
+
         for _ in range(10):
             known = [*vectors, *others]
             x, y, z = (known[i] for i in generator.integers(len(known), size=3))
             row, rare = uniform_index(y[0] * 1654435761, ROWS), z[1] % 13 == 0
-            match generator.integers(9):
+            match generator.integers(10):
                 case 0:
                     result = x[::-1]
                 case 1:
@@ -68,6 +76,8 @@ class Tangle:
                     result = pool[:3, row % 3]
                 case 7:
                     result, pool = x, jnp.where(rare, pool, pool.at[2, row % 3].set(x[0]))
+                case 8:
+                    result = wander(x, y, pool, z[0] % 4)
                 case _:
                     result = jnp.where(x > y, z, x.at[row % 3].set(y[2]))
             vectors[generator.integers(len(vectors))] = result

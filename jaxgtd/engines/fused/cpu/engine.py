@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from jaxgtd.engines.fused.buffers import Words, by_block, in_lanes, joined, zeros
 from jaxgtd.engines.fused.cpu.interleaving import interleaved
 from jaxgtd.engines.fused.cpu.loops import BUFFERS, Tiling, module
-from jaxgtd.engines.fused.graph import BOOL, SETTING, STREAM
+from jaxgtd.engines.fused.graph import SETTING, STREAM
 from jaxgtd.engines.fused.llvm import Compiled, Target, host
 from jaxgtd.engines.fused.stages import Stages
 from jaxgtd.engines.fused.views import Memory
@@ -124,8 +124,7 @@ class CpuEngine:
         streams = layout.stream_tiles * layout.stream_width
 
         def typed(view: Any, memory: Memory, *runs: int) -> Any:
-            array = view.reshape(*runs, *memory.shape)
-            return array != 0 if memory.kind == BOOL else array
+            return view.reshape(*runs, *memory.shape).astype(memory.kind, copy=False)
 
         shared = [
             typed(view, memory, streams)[: layout.streams]

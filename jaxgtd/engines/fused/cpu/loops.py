@@ -137,6 +137,9 @@ class _Loops:
             one = self._emitter(first, 0, 0, setting, 1)
             places = {**one.places, "scheduled": self._scheduled(first, setting, common=False)}
             times = code.let(f"add {vector} {one.time}, {counting}")
+            # A schedule's own loop need not end at a step that is never taken.
+            last = code.splat(INT, code.let(f"trunc i64 {code.let(f'sub i64 {stop}, 1')} to i32"))
+            times = code.call(vector, f"llvm.umin.v{lanes}i32", (vector, times), (vector, last))
             Emitter(code, places, times, TIME).emit(items)
 
     def _steps(self, start: str, stop: str, group: Index) -> None:

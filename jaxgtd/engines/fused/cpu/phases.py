@@ -58,7 +58,8 @@ def _cut(items: Sequence[Item]) -> list[list[Item]]:
     chain = rows_end = 0
     for place, item in enumerate(items):
         # A cut among the reads of one row would move its index out of the lanes twice.
-        free = place > rows_end and not isinstance(item, Store)
+        attached = isinstance(item, Store) or (isinstance(item, Node) and item.op == "result")
+        free = place > rows_end and not attached
         if free and chain >= _CHAIN and len(alive) <= _MOST_KEPT:
             parts.append([])
             depths, chain = {}, 0

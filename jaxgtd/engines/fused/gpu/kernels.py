@@ -21,7 +21,7 @@ Each kernel is a module of its own, because the driver compiles the whole module
 from collections import defaultdict
 
 from jaxgtd.engines.fused.emitter import Emitter, Place, emit_refresh
-from jaxgtd.engines.fused.graph import BOOL, INT, WORD, words_in
+from jaxgtd.engines.fused.graph import INT, widened, with_bodies, words_in
 from jaxgtd.engines.fused.instructions import Code, Index
 from jaxgtd.engines.fused.linking import linked
 from jaxgtd.engines.fused.ordering import in_order
@@ -104,7 +104,7 @@ def _in_registers(stages: Stages) -> list[tuple[Memory, int]]:
     The rest stay in memory: pools, sums that only the fold touches, and arrays that do not fit.
     """
     passes = [stages.step, stages.fold, stages.refresh.entries if stages.refresh else []]
-    reads = [node for stores in passes for node in needed(stores) if node.op == "read"]
+    reads = [n for stores in passes for n in with_bodies(needed(stores)) if n.op == "read"]
     indexed = {read.detail.memory for read in reads if read.args}
     indexed |= {store.memory for stores in passes for store in stores if store.offset is not None}
     used: dict[Memory, dict[int, None]] = defaultdict(dict)
@@ -122,10 +122,7 @@ def _in_registers(stages: Stages) -> list[tuple[Memory, int]]:
 def _advance(stages: Stages) -> Code:
     code, run = _begin()
     # LLVM turns these local variables into registers.
-    types = {
-        element: code.vector(WORD if element[0].kind == BOOL else element[0].kind)
-        for element in _in_registers(stages)
-    }
+    types = {element: code.vector(widened(element[0].kind)) for element in _in_registers(stages)}
     registers = {element: code.let(f"alloca {vector}") for element, vector in types.items()}
     _leave_unless_below(code, run, "%run_count")
     setting = code.let(f"urem i64 {run}, %setting_count")

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxgtd.engines.fused.buffers import part
 from jaxgtd.engines.fused.gpu.kernels import WARP
-from jaxgtd.engines.fused.graph import BOOL, WORD
+from jaxgtd.engines.fused.graph import WORD, widened
 from jaxgtd.engines.fused.views import Memory, end_of
 
 Shape = tuple[int, int]  # settings and streams
@@ -28,7 +28,7 @@ def packed(memories: Sequence[Memory], leaves: Sequence[Array], shape: Shape) ->
         rows = jnp.broadcast_to(leaf, (*shape, *memory.shape)).swapaxes(0, 1)
         rows = jnp.pad(rows.reshape(runs, memory.size), ((0, warps * WARP - runs), (0, 0)))
         rows = rows.reshape(warps, WARP, memory.size).swapaxes(1, 2)
-        words = rows.astype(WORD) if memory.kind == BOOL else rows.view(WORD)
+        words = rows.astype(widened(memory.kind)).view(WORD)
         parts.append(jnp.zeros((warps, memory.start - end, WARP), WORD))
         parts.append(words.reshape(warps, memory.stop - memory.start, WARP))
         end = memory.stop
