@@ -1,7 +1,9 @@
 """Workloads that are a user's own recursion. Plain JAX runs the very same `init` and `step`."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
@@ -55,19 +57,52 @@ class Thompson:
         return state[0] / (state[0] + state[1])
 
 
+@dataclass(frozen=True)
+class Regression:
+    """SGD on a network with two hidden layers of 64 units. Its estimate is a few predictions."""
+
+    batch: int
+
+    def init(self, key):
+        shapes = zip(random.split(key, 3), pairwise((FEATURES, 64, 64, 1)), strict=True)
+        return [
+            (random.normal(k, shape) / shape[0] ** 0.5, jnp.zeros(shape[1])) for k, shape in shapes
+        ]
+
+    def predict(self, layers, x):
+        for weights, bias in layers[:-1]:
+            x = jnp.tanh(x @ weights + bias)
+        return (x @ layers[-1][0] + layers[-1][1])[:, 0]
+
+    def step(self, state, key, step_size):
+        x = random.uniform(key, (self.batch, FEATURES), minval=-1)
+        gradient = jax.grad(lambda w: jnp.mean((self.predict(w, x) - jnp.sin(x.sum(1))) ** 2))(
+            state
+        )
+        return jax.tree.map(lambda w, g: w - step_size * g, state, gradient)
+
+    def estimate(self, state):
+        return self.predict(state, jnp.eye(FEATURES))
+
+
+@dataclass(frozen=True)
 class Recursion(Workload):
+    recursion: object = None
+
     scales = np.array([0.02])
 
     @property
-    def recursion(self):
-        return {"zap": ZapQ, "thompson": Thompson}[self.algorithm]
-
-    @property
     def sections(self):
-        return {"recursion": {"name": self.recursion}, "step_size": {"power": POWER}}
+        return {"recursion": self.recursion, "step_size": {"power": POWER}}
 
 
+# These show where the speed-up ends: `auto` gives them to the xla engine.
+NETWORKS = [
+    Recursion("mlp", "", FEATURES, seeds=256, step_sizes=1, recursion=Regression(batch=32)),
+    Recursion("mlp, one sample", "", FEATURES, seeds=256, step_sizes=1, recursion=Regression(1)),
+]
 RECURSIONS = [
-    Recursion("zap", "zap", FEATURES, seeds=1024, step_sizes=1),
-    Recursion("thompson", "thompson", len(PAYOUTS), seeds=1024, step_sizes=1),
+    Recursion("zap", "", FEATURES, seeds=1024, step_sizes=1, recursion=ZapQ()),
+    Recursion("thompson", "", len(PAYOUTS), seeds=1024, step_sizes=1, recursion=Thompson()),
+    *NETWORKS,
 ]

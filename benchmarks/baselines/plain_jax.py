@@ -155,7 +155,7 @@ _RUNS = {
 
 def _recursion(workload):
     """Return `jit` of `scan` of `vmap` of a recursion's own step."""
-    recursion, [scale] = workload.recursion(), workload.scales.tolist()
+    recursion, [scale] = workload.recursion, workload.scales.tolist()
     keys = random.split(random.key(1), (2, workload.seeds))
 
     @partial(jax.jit, static_argnums=0)

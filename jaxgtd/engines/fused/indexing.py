@@ -97,7 +97,7 @@ def _write(
     return result
 
 
-def row(x: Value, index: Node) -> Value:
+def row(x: Value, index: Start) -> Value:
     rest = x.shape[1:]
     return reshape(_read(x, [index, *[0] * len(rest)], [1, *rest]), rest)
 

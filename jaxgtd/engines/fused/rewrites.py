@@ -172,10 +172,16 @@ def _log_gamma(x: Array) -> Array:
 
 
 def _gamma(key: Array, shape: Array, log_space: bool, **_: object) -> Array:
-    """Give each number its own key, and its own loop, which ends sooner than one for all would."""
-    split = functools.partial(jax.random.split, num=math.prod(shape.shape[key.ndim :]))
-    pairs = jax.vmap(split)(key.ravel()).ravel(), shape.ravel()
-    return lax.map(lambda pair: tracing.gamma_draw(*pair, log_space), pairs).reshape(shape.shape)
+    """Give each number its own loop, and the key that `split` would: folding in makes the same."""
+
+    def draws(key: Array, shapes: Array) -> Array:
+        def draw(pair: tuple[Array, Array]) -> Array:
+            return tracing.gamma_draw(jax.random.fold_in(key, pair[0]), pair[1], log_space)
+
+        return lax.map(draw, (jnp.arange(len(shapes)), shapes))
+
+    rows = key.ravel(), shape.reshape(key.size, -1)
+    return lax.map(lambda row: draws(*row), rows).reshape(shape.shape)
 
 
 REWRITES: dict[str, Callable[..., Array | Sequence[Array]]] = {
