@@ -45,7 +45,7 @@ def main(argv=None):
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "gpu"], default="cpu")
     parser.add_argument("--only", nargs="+", choices=SECTIONS)
-    names = [workload.name for workload in (*WORKLOADS, *RECURSIONS)]
+    names = [each.name for each in (*WORKLOADS, *RECURSIONS) if "," not in each.name]
     parser.add_argument("--workloads", nargs="+", default=(), choices=names)
     parser.add_argument("--quick", action="store_true", help="a trial whose figures mean nothing")
     parser.add_argument("--out", type=Path, default=Path("results/benchmark"), metavar="FOLDER")

@@ -7,7 +7,7 @@ from functools import partial
 
 import jaxgtd
 from benchmarks.baselines import Skipped
-from benchmarks.recursions import RECURSIONS
+from benchmarks.recursions import NETWORKS, RECURSIONS
 from benchmarks.report import Table
 from benchmarks.timing import fastest, seconds, steps_lasting, through_jaxgtd, whole_sweeps
 from benchmarks.workloads import GRID, LARGE_GRID, VARIANTS, WORKLOADS, disagreement
@@ -87,10 +87,11 @@ def workloads(settings):
         chosen = [*WORKLOADS[:3], LARGE_GRID]  # as many as fit in five minutes
     for workload in [replace(GRID, seeds=64)] if settings.quick else chosen:
         baselines = _baselines(workload, settings.device)
-        rows = race(workload, [*baselines, "xla", "fused", WHOLE], settings)
+        ours = [WHOLE, "xla"] if workload in NETWORKS else ["fused", WHOLE, "xla"]
+        rows = race(workload, [*baselines, *ours], settings)
         details += rows.values()
         speeds = {name: row["million updates/s"] for name, row in rows.items() if "steps" in row}
-        for engine in ("fused", WHOLE, "xla"):
+        for engine in ours:
             versus = {
                 f"× {name}": speeds[engine] / speeds[name] if name in speeds else "skipped"
                 for name in baselines

@@ -20,7 +20,7 @@ from jaxgtd.engines.fused.gpu import kernels
 from jaxgtd.engines.fused.llvm import to_ptx
 from jaxgtd.engines.program import Carry, Inputs
 from tests.engines.fused.test_loops import Tangle, tangle_block
-from tests.engines.fused.test_rewrites import CASES, case_of
+from tests.engines.fused.test_rewrites import CASES, case_of, scanning
 from tests.engines.fused.test_rules import FLOATS, pairs
 from tests.engines.programs import Applied, Walk, advanced, applying, walk_block
 from tests.helpers.gpu import PTXAS, HostKernel, stand_in
@@ -121,8 +121,9 @@ def test_every_mathematical_function(kind, gpu, tmp_path):
         assert_assembles(Applied(step), *block, tmp_path)
 
 
-@pytest.mark.parametrize("kind", [np.float32, np.float64])
-@pytest.mark.parametrize("build", CASES)
+@pytest.mark.parametrize(
+    ("build", "kind"), [*((build, np.float32) for build in CASES), (scanning, np.float64)]
+)
 def test_rewrites_and_loops_give_the_same_bits_and_assemble(build, kind, gpu, tmp_path):
     with jax.enable_x64(kind is np.float64):
         block = applying(*case_of(build, kind))

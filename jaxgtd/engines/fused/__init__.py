@@ -6,8 +6,8 @@ XLA runs a small step as many passes over memory. This engine makes it one pass:
 2. `interpreter` walks it with NumPy arrays of scalar nodes, one for each element, so that slices
    and broadcasts cost nothing. The rules are in `elementwise`, `structural`, `indexing`, `keys` and
    `maths`. Tables and replay pools stay in memory, as `views`. Sorting, linear algebra and
-   samplers are `rewrites` in JAX itself. A short scan is unrolled, and any other loop is a real
-   one, which runs until every lane is done.
+   samplers are `rewrites` in JAX itself. `control_flow` unrolls a small scan, and makes any other
+   loop a real one, which runs until every lane is done.
 3. The result is a `graph` of pure scalar operations, with common terms shared. Each node knows
    whether it depends on the stream, the setting and the time. `stages` holds a program's graphs.
 4. `ordering` puts the nodes in an order that needs few registers. `emitter`, `instructions` and

@@ -260,12 +260,10 @@ class Emitter:
         before, head, body, end = code.block, code.name(), code.name(), code.name()
         code.do(f"br label %{head}")
         code.label(head)
-        names = [
-            code.let(
-                f"phi {code.vector(node.kind)} [{start}, %{before}], [%{end}.{at}, %{end}.latch]"
-            )
-            for at, (node, start) in enumerate(zip(carried, starts, strict=True))
-        ]
+        names = []
+        for at, (node, start) in enumerate(zip(carried, starts, strict=True)):
+            sources = f"[{start}, %{before}], [%{end}.{at}, %{end}.latch]"
+            names.append(code.let(f"phi {code.vector(node.kind)} {sources}"))
         code.do(f"br i1 {code.any_lane(names[0])}, label %{body}, label %{end}")
         code.label(body)
         inside = copy.copy(self)

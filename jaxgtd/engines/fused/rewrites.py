@@ -4,7 +4,6 @@ Each function takes a primitive's operands and parameters, and the interpreter w
 the edges, such as NaN or a singular matrix, it gives what JAX gives on a CPU.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -109,10 +108,8 @@ def _lu(matrix: Array) -> tuple[Array, Array, Array]:
         matrix, order = _swapped(matrix, k, pivots[k]), _swapped(order, k, pivots[k])
         top, below = matrix[k], matrix[k + 1 :]
         factors = below[:, k : k + 1] * jnp.where(top[k] == 0, 1, 1 / top[k])
-        below = jnp.hstack(
-            [below[:, :k], factors, below[:, k + 1 :] - factors * top[None, k + 1 :]]
-        )
-        matrix = jnp.vstack([matrix[: k + 1], below])
+        reduced = below[:, k + 1 :] - factors * top[None, k + 1 :]
+        matrix = jnp.vstack([matrix[: k + 1], jnp.hstack([below[:, :k], factors, reduced])])
     return matrix, jnp.array(pivots, np.int32), order
 
 
@@ -124,7 +121,7 @@ def _cholesky(matrix: Array) -> Array:
     factor, failed = jnp.zeros_like(matrix), jnp.array(False)
     for k in range(len(matrix)):
         column = matrix[k:, k] - factor[k:, :k] @ factor[k, :k]
-        root, failed = jnp.sqrt(column[0]), failed | (column[0] <= 0)
+        root, failed = jnp.sqrt(column[0]), failed | ~(column[0] > 0)
         factor = factor.at[k:, k].set(jnp.append(root, column[1:] * (1 / root)))
     return jnp.where(failed, np.nan, factor)
 

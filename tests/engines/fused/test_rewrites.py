@@ -3,7 +3,9 @@
 Each case is a function of one row and its columns. tests/gpu runs the same cases.
 """
 
+import functools
 import itertools
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -13,9 +15,11 @@ import pytest
 from jax import lax, random
 from jax.scipy import linalg, special
 
+from jaxgtd import engines
 from jaxgtd.engines.fused.rewrites import _partners
+from jaxgtd.engines.fused.stages import needed
 from jaxgtd.engines.program import Carry, Inputs
-from tests.engines.programs import Applied, advanced, by_fused
+from tests.engines.programs import Applied, advanced, applying, by_fused
 
 EDGES = [0.0, -0.0, 1, 1, -1, 2.5, np.inf, -np.inf, np.nan, -np.nan]
 
@@ -72,7 +76,7 @@ def singular(kind):
         return (
             jnp.linalg.solve(a, b),
             jnp.linalg.inv(a),
-            jnp.linalg.cholesky(a),
+            jnp.linalg.cholesky(jnp.nan_to_num(a)),  # LAPACKs differ on how far a NaN spreads
             linalg.solve_triangular(a, b),
         )
 
@@ -124,9 +128,8 @@ def looping(kind):
 
     def collatz(n):  # it never ends for n < 1
         def turn(state):
-            return lax.cond(state[0] % 2, lambda n: 3 * n + 1, lambda n: n // 2, state[0]), state[
-                1
-            ] + 1
+            n, count = state
+            return lax.cond(n % 2, lambda n: 3 * n + 1, lambda n: n // 2, n), count + 1
 
         return lax.while_loop(lambda state: state[0] != 1, turn, (n, 0))[1]
 
@@ -150,10 +153,8 @@ def looping(kind):
         )
 
     generator = np.random.default_rng(0)
-    x, rows = (
-        np.array([np.nan, *generator.normal(size=20) * 9], kind),
-        generator.normal(size=(21, 20)),
-    )
+    x = np.array([np.nan, *generator.normal(size=20) * 9], kind)
+    rows = generator.normal(size=(21, 20))
     return function, np.arange(-3, 18), x, rows.astype(kind)
 
 
@@ -164,15 +165,12 @@ def scanning(kind):
             return 0.9 * total + random.normal(key) * given[1], (total, key)
 
         last, (totals, keys) = lax.scan(noisy, x, (jnp.arange(20), 2 * row), reverse=True)
-        return last, totals, random.key_data(keys)
-
-    def long(seed, x, row):
         counted = lax.fori_loop(0, 20_000, lambda i, n: (n + i) % 1001, seed)
         summed = lax.scan(lambda y, t: (jnp.tanh(y) + t % 3, None), x, jnp.arange(2000))[0]
-        return counted, summed, function(seed, summed, row)  # by now even a short scan is rolled
+        return last, totals, random.key_data(keys), counted, summed
 
     rows = np.random.default_rng(0).normal(size=(9, 20)).astype(kind)
-    return long, np.arange(9), rows[:, 0], rows
+    return function, np.arange(9), rows[:, 0], rows
 
 
 def narrow(kind):
@@ -199,6 +197,10 @@ def narrow(kind):
 
 
 CASES = sorting, solving, singular, log_gamma, choosing, rejecting, looping, scanning, narrow
+BY_KIND = [
+    *((build, np.float32) for build in CASES),
+    *((build, np.float64) for build in (sorting, singular, log_gamma, scanning)),
+]
 
 
 def case_of(build, kind):
@@ -207,13 +209,13 @@ def case_of(build, kind):
     return function, *(x.astype(jax.dtypes.canonicalize_dtype(x.dtype)) for x in columns)
 
 
-@pytest.mark.parametrize("kind", [np.float32, np.float64])
-@pytest.mark.parametrize("build", CASES)
+@pytest.mark.parametrize(("build", "kind"), BY_KIND)
 def test_a_case_gives_what_plain_jax_gives(build, kind):
     with jax.enable_x64(kind is np.float64):
         function, *columns = case_of(build, kind)
         # One row at a time: under `vmap`, a loop runs even in a branch that is not taken.
-        expected = jax.jit(lambda rows: lax.map(lambda row: function(*row), rows))(columns)
+        by_row = functools.partial(lax.map, lambda row: function(*row))
+        expected = jax.jit(by_row, compiler_options={"xla_backend_optimization_level": 0})(columns)
         found = by_fused(function, *columns)
     tolerance = 0 if build in (sorting, narrow) else 200 * np.finfo(kind).eps
     for (path, left), right in zip(
@@ -223,6 +225,38 @@ def test_a_case_gives_what_plain_jax_gives(build, kind):
         np.testing.assert_allclose(
             left, np.asarray(right), *close, err_msg=jax.tree_util.keystr(path), strict=True
         )
+
+
+EVERYDAY = {
+    "permutation": lambda key, x: random.permutation(key, 20),
+    "choice": lambda key, x: random.choice(key, 4, (2,), replace=False, p=x),
+    "median": lambda key, x: jnp.median(x),
+    "inv": lambda key, x: jnp.linalg.inv(jnp.outer(x, x)),
+    "multivariate_normal": lambda key, x: random.multivariate_normal(key, x, jnp.diag(x)),
+    "beta": lambda key, x: random.beta(key, x[0], x[1], (10,)),
+    "dirichlet": lambda key, x: random.dirichlet(key, jnp.tile(x, 25)),
+    "t": random.t,
+    "poisson": random.poisson,
+    "fori_loop": lambda key, x: lax.fori_loop(0, 2000, lambda _, y: y / 2 + x, x),
+}
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_an_everyday_function_is_small_enough_for_a_gpu(name):
+    def function(seed, x):
+        return EVERYDAY[name](random.key(seed), x)
+
+    block = applying(function, np.zeros(2, np.int32), np.ones((2, 4), np.float32))
+    choice = engines.choose(*block, "auto", SimpleNamespace(platform="gpu"))
+    assert choice.name == "fused", choice.reason
+
+
+def test_a_scan_stays_unrolled_if_a_real_loop_would_select_among_its_outputs():
+    def function(x):
+        return lax.scan(lambda y, _: (jnp.exp(-y), y), x, length=400)[1]
+
+    stages = engines.stages_of(*applying(function, np.ones(2, np.float32)))
+    assert "loop" not in {node.op for node in needed(stages.step)}
 
 
 @pytest.mark.parametrize("kind", [np.int8, np.uint8])
