@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
 from jaxgtd.engines.program import Carry, Inputs, Program, Refreshing
 from jaxgtd.typing import PyTree
@@ -55,7 +55,7 @@ def one_run(inputs: Inputs, carry: Carry) -> dict[str, PyTree]:
     return dict(zip((*Inputs._fields, *Carry._fields), trees, strict=True))
 
 
-def jaxpr_of(function: Callable[..., PyTree], variables: Sequence[Var | Literal]) -> Jaxpr:
+def jaxpr_of(function: Callable[..., PyTree], variables: Sequence[Any]) -> Jaxpr:
     """Trace a function of arrays that have the shapes and types of `variables`."""
     shapes = (jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in variables)
     return jax.jit(function).trace(*shapes).lojax.jaxpr

@@ -154,7 +154,7 @@ class ControlFlow:
             if not params["cond_jaxpr"].out_avals[0].shape:
                 return results
             mask, pairs = going(carry).T, zip(results, carry, strict=True)
-            return [each(where, mask, dense(new).T, old.T).T for new, old in pairs]
+            return [each(where, mask, dense(new).T, dense(old).T).T for new, old in pairs]
 
         def test(carry: list[Value]) -> Node:
             return functools.reduce(operator.or_, going(carry).flat)
