@@ -18,7 +18,7 @@ from jaxgtd.sweeps.driver import check_sweep, execute
 from jaxgtd.sweeps.exact.cell_prediction import Prediction
 from jaxgtd.sweeps.exact.predictions import Predictions
 from jaxgtd.sweeps.exact.solutions import UNSTATED_STEPS, exact_answers
-from jaxgtd.sweeps.execution.devices import on_host
+from jaxgtd.sweeps.execution.devices import cores, on_host
 from jaxgtd.sweeps.execution.work import RunOptions
 from jaxgtd.sweeps.planning.plan import experiment_notes, make_plan, worded
 
@@ -105,7 +105,8 @@ def predictions(sweep: SweepLike) -> Predictions:
     plan = make_plan(describe(sweep))
     notes = experiment_notes(plan)
     with located(plan.description.origin):
-        found = Predictions(plan, WORK)
+        threads = 0 if plan.description.predictions == "exact" else cores()
+        found = Predictions(plan, WORK, threads=threads)
         found.complete()
     for note in worded(notes):
         warnings.warn(note, SweepWarning, stacklevel=4)
@@ -120,10 +121,12 @@ def predict(sweep: SweepLike) -> xr.Dataset:
 
     Returns:
         A Dataset. For large T the error is `constant` · T^`exponent`, and it tends to `floor`.
+        Steps of g/t reach the rate 1/T if g is above `least_scale`.
         `squared_error` is its exact value at each checkpoint. `covariance` is the matrix over the
         weights whose trace is `constant`, and `bias` is the limit of E θ − θ*. `source` says
-        whether the learner stated its theory, or its update was differentiated. What is not known
-        is NaN, and `reason` says why.
+        whether the theory was stated, differentiated or estimated. An estimate takes seconds, and
+        gives the `limit` of the weights, and a 95% interval from `constant_low` to `constant_high`.
+        What is not known is NaN, and `reason` says why.
 
     >>> steps = {"scale": 0.5, "power": 0.7}
     >>> found = predict({"steps": 100, "problem": "boyan", "algorithm": "td", "step_size": steps})
@@ -135,7 +138,10 @@ def predict(sweep: SweepLike) -> xr.Dataset:
     size = max(cell.experiment.features for cell in plan.cells)
     variables = {
         "exponent": found.table(lambda each: each.asymptote.exponent),
-        "constant": found.table(lambda each: each.asymptote.constant),
+        "constant": found.table(Prediction.constant),
+        "constant_low": found.table(lambda each: each.constant(-1)),
+        "constant_high": found.table(lambda each: each.constant(+1)),
+        "least_scale": found.table(Prediction.least_scale),
         "reason": found.table(lambda each: each.reason, blank=""),
         "squared_error": found.table(lambda each: each.errors, step=len(plan.steps)),
         "floor": found.table(lambda each: each.asymptote.floor),
@@ -144,6 +150,7 @@ def predict(sweep: SweepLike) -> xr.Dataset:
     coordinates = {**plan.layout.coordinates, "step": np.array(plan.steps)}
     if len(found.by_place) * size**2 <= _MOST_ENTRIES:
         variables["bias"] = found.table(Prediction.bias, feature=size)
+        variables["limit"] = found.table(Prediction.limit, feature=size)
         variables["covariance"] = found.table(
             Prediction.covariance, feature=size, other_feature=size
         )

@@ -36,6 +36,10 @@ class Unavailable(InputError):
     """An exact answer, bound or prediction does not exist or is too large. The message says why."""
 
 
+class NoSmoothLimit(Unavailable):
+    """Theory shows that the runs have no one limit near which they move linearly."""
+
+
 def optional(answer: Callable[[], Answer]) -> Answer | None:
     """Return an exact answer, or None where there is none."""
     try:

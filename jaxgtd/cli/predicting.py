@@ -19,6 +19,9 @@ def _rows(sweep: Path) -> list[dict[str, Any]]:
             "cell": found.plan.layout.labels(each.cell),
             "exponent": each.asymptote.exponent,
             "constant": each.asymptote.constant,
+            "constant_low": each.constant(-1),
+            "constant_high": each.constant(+1),
+            "least_scale": each.least_scale(),
             "reason": each.reason,
             "steps": found.plan.steps,
             "squared_error": each.errors,
@@ -35,24 +38,31 @@ def _shown(value: object) -> str:
     return printable(value)
 
 
+def _interval(row: dict[str, Any]) -> str:
+    low, high = row["constant_low"], row["constant_high"]
+    return f"{low:.4g} to {high:.4g}" if low < high else ""
+
+
 def _print_table(rows: list[dict[str, Any]]) -> None:
     axes = list(dict.fromkeys(name for row in rows for name in row["cell"]))
     reasons = dict.fromkeys(row["reason"] for row in rows if row["reason"])
     numbers = {reason: str(number) for number, reason in enumerate(reasons, 1)}
-    last = rows[0]["steps"][-1]
+    labels = [(name, [_shown(row["cell"].get(name, "")) for row in rows]) for name in axes]
+    found = {
+        "exponent": [_shown(row["exponent"]) for row in rows],
+        "constant": [_shown(row["constant"]) for row in rows],
+        "95% interval": list(map(_interval, rows)),
+        f"exact at {rows[0]['steps'][-1]:,}": [_shown(row["squared_error"][-1]) for row in rows],
+        "note": [numbers.get(row["reason"], "") for row in rows],
+    }
+    columns = [*labels, *((k, texts) for k, texts in found.items() if set(texts) - {"", "-"})]
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in axes:
-        table.add_column(printable(name), overflow="fold")
-    for name in ("exponent", "constant", f"exact at {last:,}"):
-        table.add_column(name, justify="right", overflow="fold")
-    if reasons:
-        table.add_column("note", justify="right")
-    for row in rows:
-        values = [row["cell"].get(name, "") for name in axes]
-        values += [row["exponent"], row["constant"], row["squared_error"][-1]]
-        if reasons:
-            values.append(numbers.get(row["reason"], ""))
-        table.add_row(*map(_shown, values))
+    for place, (name, _) in enumerate(columns):
+        table.add_column(
+            printable(name), justify="left" if place < len(axes) else "right", overflow="fold"
+        )
+    for line in zip(*(texts for _, texts in columns), strict=True):
+        table.add_row(*line)
     screen = console()
     screen.print("Mean squared error ~ constant x T^exponent")
     screen.print(table)

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from jaxgtd.errors import Unavailable, optional
+from jaxgtd.errors import NoSmoothLimit, Unavailable, optional
 from jaxgtd.experiments.base import DISTANCES, Entries, FixedPoints
 from jaxgtd.experiments.exact_values import ExactValues
 from jaxgtd.experiments.linearising.samples import ActingSamples
@@ -90,7 +90,7 @@ class ExactControl(ExactValues):
             return FixedPoints([root.solution], [root])
         theory = self.theory()
         if not theory.roots:
-            raise Unavailable(
+            raise NoSmoothLimit(
                 "no fixed point was found; a policy that jumps, such as ε-greedy, may have none."
                 + problem.terminal_hint
             )
@@ -162,22 +162,22 @@ class ExactControl(ExactValues):
         check_steady(self.experiment)
         solutions, [root, *_], _ = self.fixed_points()
         if self.traits.policy is not None and self.traits.policy.name in GREEDY:
-            raise Unavailable(_JUMPS)
+            raise NoSmoothLimit(_JUMPS)
         if not root.stable and not self.traits.has_auxiliary:
-            raise Unavailable("every fixed point that was found is unstable.")
+            raise NoSmoothLimit("every fixed point that was found is unstable.")
         if len(solutions) > 1:
-            raise Unavailable(f"there are {len(solutions)} stable fixed points, so no one limit.")
+            raise NoSmoothLimit(f"there are {len(solutions)} stable fixed points, so no one limit.")
         policy = self.theory().policy
         acting, slopes = policy(root.weights)
         if not slopes.any() and not np.allclose(acting, policy(-root.weights)[0]):
-            raise Unavailable(_JUMPS)
+            raise NoSmoothLimit(_JUMPS)
         if self._is_greedy:
             features = offered_features(self.finite())[root.chain.recurrent]
             values = features @ root.weights
             best = np.take_along_axis(features, values.argmax(axis=1)[:, None, None], axis=1)
             tied = values >= values.max(axis=1, keepdims=True) - 1e-8 * np.abs(values).max()
             if (tied & (features != best).any(axis=2)).any():
-                raise Unavailable(
+                raise NoSmoothLimit(
                     "actions tie at the fixed point, so the greedy target has a kink."
                 )
 

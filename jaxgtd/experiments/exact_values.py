@@ -8,7 +8,15 @@ from typing import cast
 import numpy as np
 
 from jaxgtd import limits
-from jaxgtd.errors import InputError, Unavailable, is_ours, located, optional, users_code
+from jaxgtd.errors import (
+    InputError,
+    NoSmoothLimit,
+    Unavailable,
+    is_ours,
+    located,
+    optional,
+    users_code,
+)
 from jaxgtd.experiments.base import Entries, Exact, FixedPoints
 from jaxgtd.experiments.linearising.samples import FixedSamples, transitions
 from jaxgtd.experiments.linearising.stated import stated_update
@@ -66,7 +74,7 @@ class ExactValues(Exact):
     def solvable(self) -> Solution:
         """Return the solution, if it has a fixed point."""
         if self.solution.doubt == NO_FIXED_POINT:
-            raise Unavailable(NO_FIXED_POINT)
+            raise NoSmoothLimit(NO_FIXED_POINT)
         return self.solution
 
     def references(self, error: str) -> Sequence[Reference]:
@@ -170,7 +178,7 @@ class ExactValues(Exact):
         weights = weights + free @ (self.experiment.initial_weights - weights) @ free
         norm = float(max(np.linalg.norm(weights), np.linalg.norm(rest)))
         if norm >= radius * (1 - 1e-9):
-            raise Unavailable(
+            raise NoSmoothLimit(
                 f"the projection is active at the limit, whose norm is {norm:.3g}: the radius is "
                 f"{radius:g}."
             )

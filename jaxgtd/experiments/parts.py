@@ -34,9 +34,9 @@ class Shared:
                 self._known[key] = compute()
             except Unavailable as reason:
                 self._known[key] = reason
-        if isinstance(self._known[key], Unavailable):
-            raise Unavailable(str(self._known[key]))
-        return cast(Answer, self._known[key])
+        if isinstance(found := self._known[key], Unavailable):
+            raise type(found)(str(found))
+        return cast(Answer, found)
 
 
 def shared_by(key: Callable[..., Hashable]) -> Callable[[Function], Function]:

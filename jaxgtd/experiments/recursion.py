@@ -347,4 +347,4 @@ class ExactRecursion(Exact):
         return super().entries()
 
     def check_predictable(self, timescales: Timescales) -> None:
-        raise Unavailable("a recursion's noise is not a finite sum, so nothing is predicted of it.")
+        raise Unavailable("a recursion has no exact theory.")

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import jax
 import numpy as np
 
-from jaxgtd.errors import Unavailable, is_ours, users_code
+from jaxgtd.errors import NoSmoothLimit, Unavailable, is_ours, users_code
 from jaxgtd.experiments.base import DISTANCES, Exact, Experiment, FixedPoints
 from jaxgtd.experiments.linearising.samples import Drawn, FixedSamples
 from jaxgtd.experiments.parts import Algorithm, Task, shared_by
@@ -121,5 +121,5 @@ class ExactSaddle(Exact):
         x, y = np.split(limit, [problem.x_size])
         depth = min(_depth(x, problem.x_domain), _depth(y, problem.y_domain))
         if depth <= 1e-9 * np.linalg.norm(limit):
-            raise Unavailable("the projection is active at the limit, on a domain's edge.")
+            raise NoSmoothLimit("the projection is active at the limit, on a domain's edge.")
         return depth

@@ -1,6 +1,6 @@
 """A problem as a recursion receives it: as a `sampler`, as an `environment`, or as both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.typing import ArrayLike
 
 from jaxgtd.errors import InputError
+from jaxgtd.kernels import action_blocks
 from jaxgtd.kernels.draws import take_row
+from jaxgtd.kernels.transition import Vector
 from jaxgtd.problems import Environment, FiniteProblem, Problem, arrays
 from jaxgtd.problems.sampler import Sampler
 from jaxgtd.samplers import finite
@@ -26,6 +29,7 @@ class _Tables(NamedTuple):
     moves: finite.Tables
     discounts: PyTree  # [problem]
     features: PyTree  # [state, d], or None if they are one-hot
+    action_features: PyTree  # [state, A, d], or None if they are blocks of those
     taken: PyTree  # [state, A]: see `_taken`
 
 
@@ -80,6 +84,11 @@ class FiniteEnvironment:
             return jax.nn.one_hot(state, self.states, dtype=self._dynamics.source.dtype)
         return take_row(self._tables.features, self._first + state)
 
+    def action_features(self, state: Array) -> Vector:
+        if self._tables.action_features is None:
+            return action_blocks(self.features(state), self.actions)
+        return take_row(self._tables.action_features, self._first + state)
+
     @cached_property
     def _control(self) -> TabularControl:
         if self._problem is None:
@@ -117,7 +126,7 @@ class EnvironmentSource(Source):
     moves: finite.FiniteSource | ContinuousSource
     sampled: Source | None
     states: int = 0
-    features: int = 0  # or 0 if they are one-hot
+    given: tuple[int, ...] = ()  # the number of features, and of action features; 0 if not given
 
     @classmethod
     def of(cls, problem: Problem, dtype: str, sampled: Source | None) -> "EnvironmentSource":
@@ -128,22 +137,25 @@ class EnvironmentSource(Source):
             moves = finite.FiniteSource(
                 *acting.common, problem.episodic, restricted, problem.actions, 0
             )
-            features = 0 if problem.given_features is None else problem.features.shape[1]
-            return cls(*common, moves, sampled, problem.states, features)
+            tables = problem.given_features, problem.given_action_features
+            given = tuple(0 if table is None else table.shape[-1] for table in tables)
+            return cls(*common, moves, sampled, problem.states, given)
         if not isinstance(problem, Environment):
             raise InputError("this problem has no actions, so it cannot be an environment.")
         return cls(*common, ContinuousSource.of(problem, acting), sampled)
 
     def tables(self, problems: Sequence[PyTree], chains: Sequence[Chain]) -> PyTree:
+        def joined(table: Callable[[FiniteProblem], ArrayLike], dtype: str = self.dtype) -> PyTree:
+            return np.concatenate(list(map(table, problems)), dtype=dtype)
+
         own: PyTree = self.moves.tables(problems, [])
         if isinstance(self.moves, finite.FiniteSource):
-            features = taken = None
-            if self.features:
-                features = np.concatenate([each.features for each in problems], dtype=self.dtype)
-            if self.moves.episodic or self.moves.restricted:
-                taken = np.concatenate(list(map(_taken, problems)), dtype=np.int32)
             own = _Tables(
-                own, np.array([x.discount for x in problems], self.dtype), features, taken
+                own,
+                joined(lambda problem: [problem.discount]),
+                joined(lambda problem: problem.features) if self.given[0] else None,
+                joined(finite.offered_features) if self.given[1] else None,
+                joined(_taken, "int32") if self.moves.episodic or self.moves.restricted else None,
             )
         return own, self.sampled and self.sampled.tables(problems, chains)
 

@@ -16,7 +16,13 @@ from jaxgtd.errors import SweepWarning, located
 from jaxgtd.sweeps.config.description import SweepLike, describe
 from jaxgtd.sweeps.exact import predictions, solutions
 from jaxgtd.sweeps.execution.cluster import Cluster, connected
-from jaxgtd.sweeps.execution.devices import find_devices, on_host, stranded_plugin, thread_count
+from jaxgtd.sweeps.execution.devices import (
+    cores,
+    find_devices,
+    on_host,
+    stranded_plugin,
+    thread_count,
+)
 from jaxgtd.sweeps.execution.resuming import resumed
 from jaxgtd.sweeps.execution.stores import InMemory, OnDisk, Progress
 from jaxgtd.sweeps.execution.work import CheckedSweep, Overlays, RunOptions, Work, check_free_bytes
@@ -81,7 +87,9 @@ def plan_work(sweep: CheckedSweep, workers: Workers | None = None) -> Work:
                 ranges.append(new._replace(reason=ranges[new.group].reason) if done else new)
         if sweep.devices[0].platform != "cpu":
             ranges = [_guarded(each, workers, options.engine, notes) for each in ranges]
-        predicted, cautions = predictions.prediction_variables(plan, "squared_error" in metrics)
+        predicted, cautions = predictions.prediction_variables(
+            plan, "squared_error" in metrics, cores()
+        )
         overlaid, remarks = sweep.overlays(plan, metrics) if sweep.overlays else ({}, [])
         theory = {**predicted, **overlaid, **solutions.mixing_coordinates(plan)}
     lines = worded([*notes, *cautions, *remarks])

@@ -38,6 +38,7 @@ class Expected(NamedTuple):
 
     exact: Floats
     asymptote: Floats  # constant · T^exponent
+    margin: float  # the half-width of a 95% interval for its logarithm, if it was estimated
     reason: str
 
 
@@ -55,6 +56,7 @@ def assert_matches_prediction(
     band around the mean at every checkpoint. And error / prediction, averaged over checkpoints, is
     1 within its noise, which shows a small error that persists. Where only constant · T^exponent is
     known, the 95% interval of the late mean must lie within `tolerance` of that, as a fraction.
+    If the constant was estimated, that interval takes in its own.
 
     Args:
         result: A result that holds its predictions; or, with `prediction`, a result, a `DataArray`
@@ -103,7 +105,7 @@ def _judge(sample: Sample, cell: Expected, risks: Risks, tolerance: float) -> tu
         _against_curve(sample.select(known), cell.exact[known], risks) if has_curve else _PASSED
     )
     if outcome == _PASSED and has_constant and not known[-1]:
-        return _against_constant(sample, cell.asymptote, tolerance)
+        return _against_constant(sample, cell, tolerance)
     return outcome
 
 
@@ -112,6 +114,7 @@ def _held_by(result: xr.Dataset) -> xr.Dataset:
     names = {
         "predicted_squared_error": "squared_error",
         "asymptotic_squared_error": "asymptote",
+        "prediction_margin": "margin",
         "prediction_reason": "reason",
     }
     return xr.Dataset({new: result[old] for old, new in names.items() if old in result})
@@ -124,7 +127,15 @@ def _expected(errors: xr.DataArray, prediction: Any) -> list[Expected]:
         values[steps > 0] = evaluate(prediction, steps[steps > 0], "prediction")
         prediction = values
     parts = prediction if isinstance(prediction, xr.Dataset) else {"squared_error": prediction}
-    names = ("squared_error", "asymptote", "constant", "exponent", "reason")
+    names = (
+        "squared_error",
+        "asymptote",
+        "constant",
+        "constant_high",
+        "margin",
+        "exponent",
+        "reason",
+    )
     known = {name: per_cell(parts[name], errors, "prediction") for name in names if name in parts}
     cells = []
     for index in indices(errors):
@@ -132,11 +143,13 @@ def _expected(errors: xr.DataArray, prediction: Any) -> list[Expected]:
         exact = np.broadcast_to(cell.get("squared_error", np.nan), steps.shape).astype(float)
         with np.errstate(all="ignore"):
             power_law = cell.get("constant", np.nan) * steps ** cell.get("exponent", np.nan)
+            margin = np.log(cell.get("constant_high", np.nan) / cell.get("constant", np.nan))
         asymptote = np.broadcast_to(cell.get("asymptote", power_law), steps.shape)
         reason = str(cell.get("reason", "")) or (
             "neither the exact error nor its constant is known. `jaxgtd predict` says why"
         )
-        cells.append(Expected(exact, np.where(np.isfinite(asymptote), asymptote, np.nan), reason))
+        asymptote = np.where(np.isfinite(asymptote), asymptote, np.nan)
+        cells.append(Expected(exact, asymptote, np.nan_to_num(cell.get("margin", margin)), reason))
     return cells
 
 
@@ -210,10 +223,18 @@ def _against_curve(sample: Sample, exact: Floats, risks: Risks) -> tuple[str, st
     return _PASSED
 
 
-def _against_constant(sample: Sample, curve: Floats, tolerance: float) -> tuple[str, str]:
+def _ratio_interval(ratios: Sample, margin: float) -> tuple[float, float, float]:
+    """Return the mean ratio at one checkpoint, with an interval that takes in the prediction's."""
+    ratio, low, high = (float(x[0]) for x in mean_interval(ratios))
+    below, above = np.hypot([ratio - low, high - ratio], ratio * margin)
+    return ratio, ratio - below, ratio + above
+
+
+def _against_constant(sample: Sample, cell: Expected, tolerance: float) -> tuple[str, str]:
+    curve = cell.asymptote
     ratios, asymptote = sample.over(curve), curve[-1]
     sample = sample.select([-1])
-    ratio, low, high = (float(x[0]) for x in mean_interval(ratios.select([-1])))
+    ratio, low, high = _ratio_interval(ratios.select([-1]), cell.margin)
     if 1 - tolerance <= low and high <= 1 + tolerance:
         return _PASSED
     measured = (
@@ -227,9 +248,11 @@ def _against_constant(sample: Sample, curve: Floats, tolerance: float) -> tuple[
         )
     # The last checkpoint alone cannot decide, but the last decade may.
     late = (ratios.steps >= ratios.steps[-1] / 10) & (curve > 0)
-    _, least, most = (float(x[0]) for x in mean_interval(_pooled(ratios.select(late))[0]))
+    _, least, most = _ratio_interval(_pooled(ratios.select(late))[0], cell.margin)
     if 1 / (1 + tolerance) <= least and most <= 1 + tolerance:
         return _PASSED
+    if ratio * cell.margin > abs(abs(ratio - 1) - tolerance):
+        return INCONCLUSIVE, f"{measured}. The constant itself is known to ±{cell.margin:.1%}."
     error = (high - low) / 4
     needed = more_seeds(sample.seeds, 2.8 * error / max(abs(abs(ratio - 1) - tolerance), error / 4))
     return INCONCLUSIVE, (

@@ -17,7 +17,7 @@ from jaxgtd.problems.finite import FiniteProblem
 from jaxgtd.sweeps.config.axes import Axis, leader_of, read_axes
 from jaxgtd.sweeps.config.checkpoints import Rule, read_rule
 from jaxgtd.sweeps.config.tables import Table, holds, is_section, merged, nested
-from jaxgtd.values import canonical, count, settings, shown
+from jaxgtd.values import canonical, choice, count, settings, shown
 
 SweepLike = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -25,7 +25,16 @@ FORMAT_VERSION = 1
 SECTIONS = ("problem", "sampler", "algorithm", "recursion", "step_size")
 PROBLEM_SOURCES = ("name", "file", "gymnasium", "gymnax")
 _PER_CELL = ("steps", "root_seed", "dtype")
-_SHARED = ("seeds", "checkpoints", "metrics", "episodes", "bounds", "cases", "format_version")
+_SHARED = (
+    "seeds",
+    "checkpoints",
+    "metrics",
+    "episodes",
+    "bounds",
+    "predictions",
+    "cases",
+    "format_version",
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +59,7 @@ class Description:
     metrics: object
     episodes: int
     bounds: object
+    predictions: str | None  # "exact" or "estimated"; by default the caller chooses
     cases: tuple[Case, ...]
 
 
@@ -78,8 +88,10 @@ def read_description(given: Mapping[str, Any], origin: str, folder: Path) -> Des
         count("the number of runs (cells × seeds)", cells * seeds, most=limits.RUNS)
         rule = read_rule(top["checkpoints"]) if "checkpoints" in top else None
         episodes = count("episodes", top.get("episodes", 500), most=limits.EPISODES)
+        theory = top.get("predictions")
+        theory = None if theory is None else choice("predictions", theory, ("exact", "estimated"))
     metrics, bounds = top.get("metrics"), top.get("bounds")
-    return Description(origin, folder, given, seeds, rule, metrics, episodes, bounds, cases)
+    return Description(origin, folder, given, seeds, rule, metrics, episodes, bounds, theory, cases)
 
 
 def _cases(table: object, base: Case) -> list[Case]:

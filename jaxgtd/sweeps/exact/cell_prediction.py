@@ -10,6 +10,7 @@ from jaxgtd.errors import Unavailable, sentences
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.theory.chains.streams import Cancelling
 from jaxgtd.theory.predictions.asymptotes import Asymptote
+from jaxgtd.theory.predictions.estimated_model import EstimatedModel
 from jaxgtd.theory.predictions.linear_model import LinearModel
 from jaxgtd.theory.predictions.long_run import exact_moments, long_run_error
 from jaxgtd.theory.predictions.models import Model
@@ -19,7 +20,7 @@ from jaxgtd.typing import Floats
 
 # An exact curve has reached its asymptote within this factor, and this difference of slopes.
 _REACHED, _SLOPE_REACHED = 1.5, 0.15
-_MOST_DEPARTURE = 0.1
+_MOST_DEPARTURE, _WIDEST_MARGIN = 0.1, 0.25
 _TOO_SHORT = "the run is too short to near this limit"
 _NOT_LINEAR = "the update is far from linear at a step of this size"
 _SCATTERED = "the projection is active at the limit: the step scatters the weights to the edge."
@@ -49,6 +50,7 @@ class Prediction:
         self.clearance = math.inf  # between the limit and the edge of the ball
         self.cautions: list[Caution] = []
         self.asymptote = Asymptote()
+        self.margin = 0.0  # of the constant's logarithm, at 95%
         self.errors = np.full(len(checkpoints), np.nan)
         self.reasons: list[str] = []
         self.is_linear_yet = True  # whether the model describes the update at the run's end
@@ -61,23 +63,17 @@ class Prediction:
         self.model, self.reasons = None, [str(reason)]
 
     def check_assumptions(self) -> None:
-        """Raise `Unavailable` for what no kind of experiment has a theory of."""
-        cell, experiment = self.cell, self.experiment
-        traits, sampling = experiment.traits, experiment.sampling
+        """Raise `Unavailable` for what has no theory, exact or estimated."""
+        cell, traits = self.cell, self.experiment.traits
         if not traits.has_step_size:
-            raise Unavailable(
-                f"{experiment.algorithm.name} takes no steps, and the theory is of learners that "
-                "do."
-            )
-        if changing := experiment.algorithm.changing_fields:
+            name = self.experiment.algorithm.name
+            raise Unavailable(f"{name} takes no steps, and the theory is of learners that do.")
+        if self.experiment.algorithm.section == "algorithm" and (
+            changing := self.experiment.algorithm.changing_fields
+        ):
             raise Unavailable(f"{changing[0]} changes with time.")
-        if experiment.task.fixed_point is not None:
-            raise Unavailable("the error is measured from a given fixed_point, not from the limit.")
         if cell.varies_by_seed:
             raise Unavailable("each seed has a problem of its own. Make instance an axis instead.")
-        if sampling.replay or not sampling.is_known:
-            cause = "replay" if sampling.replay else sampling.kind
-            raise Unavailable(f"with {cause} the samples are not a small Markov chain.")
         sizes = cell.step_size, traits.second_step_size
         if any(size and size.schedule is not None for size in sizes):
             raise Unavailable("the step follows a schedule of its own, not a power of t.")
@@ -115,6 +111,12 @@ class Prediction:
             return self.refuse(reason)
         if not (self.is_linear_yet or self.step_law.decay):
             return self.refuse(f"{_NOT_LINEAR}. Try a smaller one.")
+        if not math.isnan(found.constant):
+            self.margin = model.margin(
+                lambda other: long_run_error(other, self.step_law, average, self.end).constant
+            )
+            if not self.margin < _WIDEST_MARGIN:
+                return self.refuse("the estimate of the constant is too noisy to give.")
         self.asymptote = found
         self.reasons.append(found.reason)
         if not self.is_linear_yet:
@@ -181,6 +183,17 @@ class Prediction:
         terms = (self.asymptote.exponent, self.asymptote.constant), self.asymptote.lesser
         times = np.where(steps > 0, steps, np.nan)
         return sum(constant * times**exponent for exponent, constant in terms) + 0 * times
+
+    def constant(self, side: int = 0) -> float:
+        """Return the asymptote's constant, or with a `side` of ±1 an end of its interval."""
+        return self.asymptote.constant * math.exp(side * self.margin)
+
+    def least_scale(self) -> float | None:
+        """Return the scale g above which steps of g/t reach the rate 1/T."""
+        return None if self.model is None else 1 / (2 * self.model.contraction)
+
+    def limit(self) -> Floats | None:
+        return self.model.limit if isinstance(self.model, EstimatedModel) else None
 
     def bias(self) -> Floats | None:
         """Return the asymptote's, over the weights."""

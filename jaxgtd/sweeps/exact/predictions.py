@@ -4,9 +4,10 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
-from jaxgtd.errors import Unavailable
+from jaxgtd.errors import NoSmoothLimit, Unavailable
 from jaxgtd.experiments.linearising.route import linearise
 from jaxgtd.sweeps.config.cells import Cell
+from jaxgtd.sweeps.estimating.fitting import estimated_model
 from jaxgtd.sweeps.exact.cell_prediction import Prediction
 from jaxgtd.sweeps.planning.layout import Variable
 from jaxgtd.sweeps.planning.plan import Note, Plan
@@ -23,6 +24,7 @@ WORK_PER_UPDATE = 0.3
 # Eigenvalues, which the warnings need, have a limit of their own. It grows by this for each model.
 _WORK_PER_MODEL = 1e6
 _NOTES_OF_A_KIND = 4
+_MOST_ESTIMATED = 64  # each takes seconds
 
 
 class Predictions:
@@ -30,10 +32,13 @@ class Predictions:
 
     The constructor makes each model and tests its stability, which is all that the warnings need.
     Asymptotes and curves wait for `complete`. Without `differentiate`, only learners that state
-    their own theory are covered.
+    their own theory are covered. With `threads`, a model that is not exact is estimated on them.
     """
 
-    def __init__(self, plan: Plan, work: float, differentiate: bool = True) -> None:
+    def __init__(
+        self, plan: Plan, work: float, differentiate: bool = True, threads: int = 0
+    ) -> None:
+        self._threads, self._estimated = threads, set[Hashable]()
         self.plan, self.budget, self._mean_budget = plan, Budget(work), Budget(work)
         places: dict[tuple[int, ...], list[Cell]] = {}
         for cell in sorted(plan.cells, key=lambda cell: cell.steps):
@@ -58,10 +63,29 @@ class Predictions:
             return linearise(experiment.exact, prediction.timescales, self.budget, differentiate)
 
         key = self, experiment, prediction.timescales.key
-        model = prediction.model = experiment.shared.once(key, linearised)
-        if model.contraction >= 0:
-            prediction.clearance = experiment.exact.clearance(model.update.limit)
+        try:
+            model = experiment.shared.once(key, linearised)
+        except NoSmoothLimit:
+            raise
+        except Unavailable as reason:
+            model = self._estimate(prediction.cell, reason)
+        else:
+            if model.contraction >= 0:
+                prediction.clearance = experiment.exact.clearance(model.update.limit)
+        prediction.model = model
         self._alike.setdefault(model, []).append(prediction)
+
+    def _estimate(self, cell: Cell, reason: Unavailable) -> Model:
+        """Return an estimated model, where there is this reason for no exact one."""
+        if not self._threads:
+            raise Unavailable(f'{reason} With predictions = "estimated", it may be estimated.')
+        try:
+            if cell.experiment not in self._estimated and len(self._estimated) == _MOST_ESTIMATED:
+                raise Unavailable(f"only {_MOST_ESTIMATED} experiments of a sweep are.")
+            self._estimated.add(cell.experiment)
+            return estimated_model(cell, self._threads)
+        except Unavailable as cause:
+            raise Unavailable(f"{reason} Nor can it be estimated: {cause}") from None
 
     def _for_each(self, stage: Callable[[Prediction], None]) -> None:
         """Run a stage on at most half of the work that is left, and the largest steps first."""
@@ -134,10 +158,13 @@ class Predictions:
         return self.plan.layout.table(entries, blank, **sizes)
 
 
-def prediction_variables(plan: Plan, has_error: bool) -> tuple[dict[str, Variable], list[Note]]:
+def prediction_variables(
+    plan: Plan, has_error: bool, threads: int = 1
+) -> tuple[dict[str, Variable], list[Note]]:
     """Return the predictions that go in a result, and what is wrong with the steps."""
     updates = plan.description.seeds * sum(cell.steps for cell in plan.cells)
-    found = Predictions(plan, RUN_WORK + WORK_PER_UPDATE * updates, differentiate=has_error)
+    estimates = has_error and plan.description.predictions == "estimated"
+    found = Predictions(plan, RUN_WORK + WORK_PER_UPDATE * updates, has_error, threads * estimates)
     if not has_error:
         return {}, list(found.notes())
     found.complete()
@@ -148,6 +175,7 @@ def prediction_variables(plan: Plan, has_error: bool) -> tuple[dict[str, Variabl
             lambda each: each.asymptotic_errors(steps), step=steps.size
         ),
         "predicted_exponent": found.table(lambda each: each.asymptote.exponent),
+        "prediction_margin": found.table(lambda each: each.margin or None),
         "at_asymptote": found.table(lambda each: each.at_asymptote(steps)),
     }
     known = {name: table for name, table in tables.items() if not np.isnan(table[1]).all()}

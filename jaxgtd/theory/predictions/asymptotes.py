@@ -102,13 +102,13 @@ def _harmonic_constant(model: Model, gain: float, average: str) -> Floats:
         return model.measured_part(model.lyapunov(matrix - np.eye(size) / 2, noise))
     # The mean so far moves by (z − mean)/t, so it joins z as more coordinates, put first.
     matrix = linalg.block_diag(np.eye(measured), matrix)
-    matrix[:measured, measured : 2 * measured] = -np.eye(measured)
+    matrix[:measured, measured:] = -model.view
     joint = model.lyapunov(matrix - np.eye(len(matrix)) / 2, np.pad(noise, (measured, 0)))
     if average == "uniform":
-        return model.measured_part(joint)
+        return joint[:measured, :measured]
     # The tail's mean is twice the mean to T, less the mean to T/2.
     lagged = linalg.expm(-math.log(2) * matrix) @ joint
-    return model.measured_part(6 * joint - 4 * (lagged + lagged.T))
+    return (6 * joint - 4 * (lagged + lagged.T))[:measured, :measured]
 
 
 def _averaged(model: Model, steps: Steps, average: str) -> Asymptote:

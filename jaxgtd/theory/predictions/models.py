@@ -1,6 +1,7 @@
 """A learner near its limit, in the coordinates that its error depends on."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -95,8 +96,13 @@ class Model:
         self.budget.spend(100 * CALL + 25 * len(matrix) ** 3, "the constant")
         return linalg.solve_continuous_lyapunov(matrix, covariance)
 
+    @cached_property
+    def view(self) -> Floats:
+        """The matrix from that basis to the coordinates whose squared norm is the error."""
+        return np.eye(self.measured, len(self.matrix))
+
     def measured_part(self, matrix: Floats) -> Floats:
-        return matrix[: self.measured, : self.measured]
+        return self.view @ matrix @ self.view.T
 
     @cached_property
     def spread(self) -> Floats:
@@ -106,7 +112,7 @@ class Model:
     @cached_property
     def inverse(self) -> Floats:
         """The measured rows of A⁻¹."""
-        return np.linalg.inv(self.matrix)[: self.measured]
+        return self.view @ np.linalg.inv(self.matrix)
 
     @cached_property
     def variance(self) -> Floats:
@@ -124,6 +130,10 @@ class Model:
         shifts, share = self.update.departure(offsets @ self.basis.T, size, to_weights)
         in_mean = np.linalg.norm(shifts) / np.linalg.norm(offsets[:, : self.measured])
         return float(np.max([in_mean, share]))
+
+    def margin(self, constant: Callable[["Model"], float]) -> float:
+        """Return the half-width of a 95% interval for the logarithm of a constant."""
+        return 0.0
 
     # A `LinearModel` knows more of the rest.
 

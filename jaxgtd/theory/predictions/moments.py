@@ -20,20 +20,21 @@ MOST_MOMENTS = 2_500
 _NEGLIGIBLE = 1e-11
 
 
-def _grown(basis: Floats, rows: Floats) -> Floats:
+def _grown(basis: Floats, rows: Floats, negligible: float = _NEGLIGIBLE) -> Floats:
     """Return orthonormal columns: those of `basis`, and then what else `rows` span."""
     if basis.shape[1] == len(basis) or not rows.size:
         return basis
     _, values, axes = np.linalg.svd(np.linalg.qr(rows - rows @ basis @ basis.T, "r"), False)
-    new = axes[values > _NEGLIGIBLE * np.linalg.norm(rows)].T
+    new = axes[values > negligible * np.linalg.norm(rows)].T
     return np.hstack([basis, np.linalg.qr(new - basis @ (basis.T @ new))[0]])
 
 
-def _closure(basis: Floats, matrices: Floats) -> Floats:
+def closure(basis: Floats, matrices: Floats, negligible: float = _NEGLIGIBLE) -> Floats:
+    """Return orthonormal columns for all that the matrices can make of those of `basis`."""
     done = 0
     while done < basis.shape[1] < len(basis):
         images, done = (matrices @ basis[:, done:]).mT, basis.shape[1]
-        basis = _grown(basis, images.reshape(-1, len(basis)))
+        basis = _grown(basis, images.reshape(-1, len(basis)), negligible)
     return basis
 
 
@@ -45,8 +46,8 @@ def minimal_realisation(matrices: Floats, inputs: Floats, measured: Floats) -> F
     out, lest a direction that is never excited or never seen be taken for the slowest.
     """
     size, features = matrices.shape[-1], measured.shape[1]
-    moved = _closure(_grown(np.eye(size, features), inputs), matrices)
-    seen = _closure(np.eye(moved.shape[1], features) @ measured.T, moved.T @ matrices.mT @ moved)
+    moved = closure(_grown(np.eye(size, features), inputs), matrices)
+    seen = closure(np.eye(moved.shape[1], features) @ measured.T, moved.T @ matrices.mT @ moved)
     return moved @ seen
 
 

@@ -20,6 +20,7 @@ from jaxgtd.theory.work import Budget
 from jaxgtd.typing import Floats
 
 STATED, DIFFERENTIATED = "stated theory", "derivatives of the update"
+ESTIMATED = "estimated by simulating the step"
 
 
 class SampleMatrices(NamedTuple):

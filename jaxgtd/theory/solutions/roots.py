@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.linalg import norm
 
-from jaxgtd.errors import Unavailable
+from jaxgtd.errors import NoSmoothLimit, Unavailable
 from jaxgtd.theory.solutions.solution import RANK_TOLERANCE
 from jaxgtd.typing import Floats
 
@@ -169,5 +169,5 @@ def only_limit(update: Update, origin: Floats, guess: Floats, weights: int) -> F
             moved = norm(jacobian @ (other - limit)) / scale
             bent = norm((update(other).jacobian - jacobian)[:weights, :weights])
             if max(moved, bent) > 1e-6 * norm(jacobian):
-                raise Unavailable("the mean update has several stable roots, so no one limit.")
+                raise NoSmoothLimit("the mean update has several stable roots, so no one limit.")
     return limit

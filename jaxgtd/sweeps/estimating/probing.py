@@ -1,0 +1,180 @@
+"""Runs of a step that sum its derivative in the step size."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxgtd import engines
+from jaxgtd.engines.dependence import with_true_derivatives
+from jaxgtd.engines.program import Carry, Inputs
+from jaxgtd.engines.running import advance_grid, block_of
+from jaxgtd.errors import Unavailable
+from jaxgtd.experiments.program import Run, RunProgram, Setting, Stream, Tables
+from jaxgtd.kernels.parameters import members, merge
+from jaxgtd.sweeps.config.cells import Cell
+from jaxgtd.sweeps.planning.grids import Grid, Members
+from jaxgtd.sweeps.planning.groups import Group
+from jaxgtd.sweeps.planning.recording import Recording
+from jaxgtd.typing import Floats, PyTree
+
+RUNS = 1024
+_FIRST_SEED = 2**31  # so that the estimate is independent of any sweep's runs
+_MOST_NUMBERS = 512
+_XLA_COST = 8  # of an operation, beside one of the fused engine's
+
+MAIN = ""  # the name of the sweep's own step size, among the fields that hold one
+# Step sizes that fall at one power share a clock. Each is given with its ratio to the first.
+Clocks = tuple[tuple[tuple[str, float], ...], ...]
+
+
+def _floats(state: PyTree) -> list[PyTree]:
+    return [leaf for leaf in jax.tree.leaves(state) if leaf.dtype in (np.float32, np.float64)]
+
+
+class _Probed(NamedTuple):
+    run: Run
+    sums: list[list[PyTree]]  # for each clock, of the derivative of each float in the state
+
+
+@dataclass(frozen=True)
+class _Probe:
+    """An engine's `Program`. A setting is the sweep's, with a gain of 0 or 1 on its step sizes."""
+
+    inner: RunProgram
+    clocks: Clocks
+
+    def noise(self, stream: Stream, t: Array) -> Array:
+        return self.inner.noise(stream, t)
+
+    def schedule(self, setting: tuple[Setting, Array], t: Array) -> PyTree:
+        (size, fields), gain = self.inner.schedule(setting[0], t), setting[1]
+        learner = members(merge(self.inner.learner, setting[0].learner))
+        names = [name for clock in self.clocks for name, _ in clock]
+        return fields | {k: gain * (size if k == MAIN else learner[k](t)) for k in names}
+
+    def sample(self, tables: Tables, stream: Stream, shared: PyTree, noise: Array) -> PyTree:
+        return self.inner.sample(tables, stream, shared, noise)
+
+    def _moved(self, sizes: dict[str, Array], given: PyTree) -> tuple[list[Array], Run]:
+        # Some learners call their schedule, where others take its number.
+        fields = {k: v if k in self.inner.scheduled else _constant(v) for k, v in sizes.items()}
+        del fields[MAIN]
+        run = self.inner.update(*given, scheduled=(sizes[MAIN], fields))  # type: ignore[misc]
+        return _floats(run.learner), run
+
+    def update(
+        self,
+        tables: Tables,
+        stream: Stream,
+        setting: PyTree,
+        own: _Probed,
+        sample: PyTree,
+        scheduled: dict[str, Array],
+    ) -> _Probed:
+        given, sums = (tables, stream, setting[0], own.run, sample), []
+
+        def moved(sizes: dict[str, Array]) -> tuple[list[Array], Run]:
+            return with_true_derivatives(self._moved)(sizes, given)
+
+        for clock, before in zip(self.clocks, own.sums, strict=True):
+            ticks = {k: jnp.full_like(v, dict(clock).get(k, 0)) for k, v in scheduled.items()}
+            _, changes, run = jax.jvp(moved, [scheduled], [ticks], has_aux=True)
+            sums.append(list(map(jnp.add, before, changes)))
+        return _Probed(run, sums)
+
+    def fold(self, own: _Probed) -> _Probed:
+        return own._replace(run=self.inner.fold(own.run))
+
+
+def _constant(value: Array) -> Callable[[Array], Array]:
+    return lambda t: value
+
+
+def _side_by_side(leaves: list[np.ndarray]) -> Floats:
+    """Return arrays over [point, run, ...] as one [point, run, number]."""
+    return np.concatenate([x.reshape(*x.shape[:2], -1) for x in leaves], axis=2, dtype=float)
+
+
+class Runs(NamedTuple):
+    """A grid of points by runs, on the host. All points have the same random numbers."""
+
+    inputs: Inputs
+    carry: Carry
+    time: int
+
+    @property
+    def numbers(self) -> Floats:
+        """[point, run, number]: the floats in each state."""
+        return _side_by_side(_floats(self.carry.own.run.learner))
+
+    def frozen_at(self, numbers: Floats) -> "Runs":
+        """Return the first runs at a step size of 0, holding these [point, run, number]."""
+        inputs, (shared, own) = block_of(self.inputs, self.carry, numbers.shape[:2])
+        leaves = _floats(own.run.learner)
+        parts = np.split(numbers, np.cumsum([x[0, 0].size for x in leaves[:-1]], dtype=int), axis=2)
+        for leaf, part in zip(leaves, parts, strict=True):
+            leaf[...] = part.reshape(leaf.shape)
+        settings = inputs.settings[0], 0 * inputs.settings[1]
+        return Runs(inputs._replace(settings=settings), Carry(shared, own), self.time)
+
+
+class Prober:
+    """Runs one cell's step, with dense weights and no average. Enter its `precision` first."""
+
+    def __init__(self, cell: Cell, clocks: Clocks, threads: int) -> None:
+        algorithm = cell.experiment.algorithm
+        traits = replace(algorithm.traits, takes_sparse_features=False)
+        plain = replace(
+            cell.experiment, algorithm=replace(algorithm, traits=traits, average="none")
+        )
+        self._group = Group(Grid([[replace(cell, instances=(plain,))]]), Recording({}, {}, 0, []))
+        self._program, self._threads = _Probe(self._group.program, clocks), threads
+        self._device = jax.default_device.value
+        floats = _floats(self._group.one_run.own.learner)
+        if not 0 < (size := sum(leaf.size for leaf in floats)) <= _MOST_NUMBERS:
+            raise Unavailable(f"the state has {size:,} floats, and must have 1 to {_MOST_NUMBERS}.")
+        self.precision = max(float(np.finfo(leaf.dtype).eps) for leaf in floats)
+        self.state_size = self._group.bytes_per_run(0) // 4  # with any pool of samples
+        self.start = self._start()
+        example = block_of(self.start.inputs, self.start.carry, (1, 2))
+        try:
+            self._engine = engines.choose(self._program, *example, "auto", self._device).name
+        except Exception as error:  # the step itself has been traced, so this is its derivative's
+            cause = type(error).__name__
+            raise Unavailable(f"the step has no derivative in its size: {cause}.") from None
+        stages = engines.stages_of(self._program, *example)
+        operations = 100 * size if isinstance(stages, str) else stages.operations
+        self.cost = operations * (1 if self._engine == "fused" else _XLA_COST)  # of a step
+
+    def _start(self) -> Runs:
+        zeros = np.zeros(RUNS, np.int64)
+        block = Members(zeros[:1], zeros, _FIRST_SEED + np.arange(RUNS))
+        inputs, (shared, run) = jax.device_get(self._group.start(block, self._device))
+        sums = [list(map(np.zeros_like, _floats(run.learner))) for _ in self._program.clocks]
+        settings = inputs.settings, np.ones(1, self._group.experiment.dtype)
+        return Runs(inputs._replace(settings=settings), Carry(shared, _Probed(run, sums)), 0)
+
+    def advance(self, runs: Runs, steps: int) -> tuple[Runs, Floats]:
+        """Return the runs later on, and the [clock, point, run, number] mean of the derivative."""
+        inputs, (shared, own), time = runs
+        carry = Carry(shared, own._replace(sums=jax.tree.map(np.zeros_like, own.sums)))
+        points = inputs.shape[0]
+        # A few shapes serve all grids, since each is compiled.
+        shape = (1, RUNS // 4) if points == 1 else (-(-points // -(-points // 16)), 32)
+        example = block_of(inputs, carry, shape)
+        engine = engines.build(self._engine, self._program, *example, self._device)
+        carry = advance_grid(engine, shape, inputs, carry, range(time, time + steps), self._threads)
+        means = np.stack(list(map(_side_by_side, carry.own.sums))) / steps
+        return Runs(inputs, carry, time + steps), means
+
+    def estimates(self, runs: Runs) -> Floats:
+        """Return [point, run, weight]."""
+        (tables, streams, (settings, _)), states = runs.inputs, runs.carry.own.run.learner
+        over_runs = jax.vmap(self._group.program.vectors, (None, 0, None, 0))
+        found = jax.vmap(over_runs, (None, None, 0, 0))(tables, streams, settings, states)[0]
+        return np.asarray(found, float)

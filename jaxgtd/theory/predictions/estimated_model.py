@@ -1,0 +1,52 @@
+"""A model whose matrices were measured, and so carry noise."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy.special import stdtrit
+
+from jaxgtd.theory.predictions.models import Model
+from jaxgtd.typing import Floats
+
+# Allowed for what all groups share: the width of the differences, and the error in the root.
+_COMMON_ERROR = 0.005
+
+
+@dataclass(frozen=True, eq=False)
+class EstimatedModel(Model):
+    """Its z holds only what the error depends on, and the error is ‖offset + slopes (z − z*)‖²."""
+
+    slopes: Floats
+    offset: Floats
+    limit: Floats  # of the estimate
+    jackknife: Sequence[Model] = ()  # the same again, without each group of runs in turn
+    misfit: float = 0.0  # the share by which trial runs at a constant step missed its floor
+
+    @cached_property
+    def directions(self) -> Floats:
+        return np.eye(len(self.slopes))
+
+    @cached_property
+    def basis(self) -> Floats:
+        return np.eye(self.slopes.shape[1])
+
+    @cached_property
+    def view(self) -> Floats:
+        return self.slopes
+
+    @cached_property
+    def limit_offset(self) -> Floats:
+        return self.offset
+
+    def departure(self, size: float) -> float:
+        return self.misfit
+
+    def margin(self, constant: Callable[[Model], float]) -> float:
+        """The jackknife's (Tukey, 1958). It is NaN if any group's absence leaves no constant."""
+        with np.errstate(all="ignore"):
+            logs, groups = np.log([constant(each) for each in self.jackknife]), len(self.jackknife)
+            noise = stdtrit(groups - 1, 0.975) * math.sqrt(groups - 1) * logs.std()
+        return math.hypot(noise, _COMMON_ERROR)
