@@ -1,6 +1,6 @@
 """Measure how often jaxgtd's intervals and assertions are right, on errors with known means.
 
-    python scripts/calibrate.py [--experiments N]
+    python -m scripts.calibrate [--experiments N] [--estimates]
 
 Each experiment is a fresh set of runs of the scalar recursion θ ← θ + α (b − aθ), whose limit is 0
 and whose mean squared error is known exactly at every step. The checkpoints of a run are
@@ -9,7 +9,10 @@ The exit status is 1 if a figure misses its target.
 """
 
 import argparse
+import itertools
 import sys
+import time
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -17,20 +20,25 @@ from functools import cached_property, partial
 import numpy as np
 import xarray as xr
 
+from jaxgtd import SweepWarning, predict
 from jaxgtd.analysis import (
     check_normality,
+    fit_contraction,
     fit_rate,
     judge_rate,
     mean_curve,
     measure_bias,
     measure_covariance,
     steps_to_reach,
+    tuned,
 )
 from jaxgtd.testing import assert_matches_prediction, assert_rate
+from scripts.as_recursions import pairs
 
 SEEDS = 256
 COVERAGE, FALSE_ALARMS, CAUGHT = 0.92, 0.01, 0.99
 LIMIT_COVERAGE, LIMIT_MARGIN, POWER = 0.9, 0.2, 0.95
+ESTIMATE_ERROR = 0.03
 
 
 @dataclass(frozen=True)
@@ -328,6 +336,72 @@ def measure_normality(count: int) -> Figures:
     return shares([{"right": a == "pass", "fault caught": b == "fail"} for a, b in verdicts])
 
 
+def measure_quantiles(count: int, level: float, seeds: int) -> Figures:
+    """A normal θ's square has every quantile in proportion to its mean, which is 1/T."""
+    recursion, events = RECURSIONS[0], []
+    for errors in experiments(recursion, count, seeds):
+        claim = judge_rate(errors, steps=recursion.steps, exponent=-0.8, quantile=level)
+        events.append({"right": covers(claim, -1), "fault caught": claim["verdict"] != "pass"})
+    return shares(events)
+
+
+def measure_tuned(count: int) -> Figures:
+    """Five step sizes share their noise. Taking each seed's least error is the fault."""
+    cells, events = (
+        [Gaussian(scale, 0, 1, 100, start=1) for scale in 0.01 * 2.0 ** np.arange(5)],
+        [],
+    )
+    best, along = min(cell.exact[-1] for cell in cells), {"step": [100]}
+    for runs in zip(*(experiments(cell, count, SEEDS) for cell in cells), strict=True):
+        errors = xr.DataArray(np.array(runs)[..., -1:], along, ("scale", "seed", "step"))
+        right, wrong = (covers(mean_curve(x), best) for x in (tuned(errors), errors.min("scale")))
+        events.append({"right": right, "fault caught": not wrong})
+    return shares(events)
+
+
+def measure_contraction(count: int) -> Figures:
+    """θ ← (1 − 0.02 a) θ, where a has mean 1 and variance 1. The fault is an error of 1/T²."""
+    rng, steps, events = np.random.default_rng(2017), np.arange(10, 501, 10), []
+    for power_law in experiments(Gaussian(1, 1, 1, 500), count, SEEDS):
+        errors = np.cumprod((0.98 + 0.02 * rng.standard_normal((SEEDS, 500))) ** 2, axis=1)
+        right = covers(fit_contraction(errors[:, steps - 1], steps=steps), 0.98**2 + 0.02**2)
+        times = Gaussian(1, 1, 1, 500).steps
+        refused = np.isnan(fit_contraction(power_law / times, steps=times)["factor"])
+        events.append({"right": right, "fault caught": refused})
+    return shares(events)
+
+
+def measure_heavy_tails(count: int) -> Figures:
+    """Normal noise should get no warning, and Student's with 1.5 degrees of freedom should."""
+    rng, steps, events = np.random.default_rng(2017), np.arange(1, 201), []
+    for _ in range(count):
+        warned = []
+        for noise in (rng.standard_normal((SEEDS, 200)), rng.standard_t(1.5, (SEEDS, 200))):
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                mean_curve((noise.cumsum(axis=1) / steps) ** 2, steps=steps)
+            warned.append(bool(caught))
+        events.append({"right": not warned[0], "fault caught": warned[1]})
+    return shares(events)
+
+
+def measure_estimates(name: str, size: int, count: int) -> tuple[Figures, float, float]:
+    """Estimate a learner's constant from its step. Also return the worst error and the seconds."""
+    algorithm, recursion, problem = pairs(size)[name]
+    sweep = {"steps": 100_000, "problem": problem, "step_size": {"power": 0.7, "offset": 100}}
+    exact = predict(sweep | {"algorithm": algorithm})["constant"].item()
+    began = time.perf_counter()
+    found = [predict(sweep | {"recursion": recursion, "root_seed": n}) for n in range(count)]
+    seconds = (time.perf_counter() - began) / count
+    events = [
+        {
+            "covered": covers(x, exact, "constant_"),
+            "5% off covered": covers(x, 1.05 * exact, "constant_"),
+        }
+        for x in found
+    ]
+    return shares(events), np.max([abs(x["constant"].item() / exact - 1) for x in found]), seconds
+
+
 def measure_others(count: int) -> Iterator[tuple[str, int, str, Figures]]:
     """Yield each other statistic, its seeds, its planted fault and its figures."""
     bias, covariance = measure_moments(count)
@@ -336,6 +410,12 @@ def measure_others(count: int) -> Iterator[tuple[str, int, str, Figures]]:
     yield "`measure_bias`", 4096, "no bias", bias
     yield "`measure_covariance`", 4096, "15% too high", covariance
     yield "`check_normality`", 1024, "skewed weights", measure_normality(count)
+    for level, seeds in ((0.5, SEEDS), (0.99, 1024)):
+        figures = measure_quantiles(count, level, seeds)
+        yield f"`quantile={level}`", seeds, "an exponent off by 0.2", figures
+    yield "`tuned`", SEEDS, "each seed's least error", measure_tuned(count)
+    yield "`fit_contraction`", SEEDS, "a power law", measure_contraction(count)
+    yield "The warning of few runs", SEEDS, "infinite variance", measure_heavy_tails(count)
 
 
 def meets_targets(exponent: float, figures: Figures) -> bool:
@@ -356,9 +436,33 @@ def show(first: bool, names: dict[str, object], figures: Figures) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--experiments", type=int, default=1000, help="for each row (1000)")
-    count = parser.parse_args().experiments
-    if count < 1:
+    parser.add_argument("--estimates", action="store_true", help="measure estimated predictions")
+    options = parser.parse_args()
+    if (count := options.experiments) < 1:
         parser.error("--experiments must be at least 1")
+    warnings.simplefilter("ignore", SweepWarning)
+    missed = estimates(max(1, count // 50)) if options.estimates else statistics(count)
+    print("\nMissed a target: " + "; ".join(missed) if missed else "\nEvery target is met.")
+    return int(bool(missed))
+
+
+def estimates(count: int) -> list[str]:
+    """Print how estimated constants fare against exact ones, and return the targets missed."""
+    print(f"{count:,} estimates in each row")
+    missed, covered = [], []
+    for number, (name, size) in enumerate(itertools.product(pairs(2), (4, 20))):
+        figures, worst, seconds = measure_estimates(name, size, count)
+        names = {"learner": name, "numbers": size, "seconds": f"{seconds:.0f}"}
+        show(number == 0, names, {"worst error": worst, **figures})
+        covered.append(figures["covered"])
+        if not worst <= ESTIMATE_ERROR:
+            missed.append(f"the constant of {name}")
+    print(f"\nIn all, {np.mean(covered):.1%} of the intervals hold the exact constant.")
+    return missed + ["their coverage"] * bool(np.mean(covered) < LIMIT_COVERAGE)
+
+
+def statistics(count: int) -> list[str]:
+    """Print how the statistics fare, and return the targets missed."""
     print(f"{count:,} experiments in each row, of {SEEDS} seeds unless stated")
     missed = []
     for number, recursion in enumerate(RECURSIONS):
@@ -389,8 +493,7 @@ def main() -> int:
         show(number == 0, {"statistic": name, "seeds": f"{seeds:,}", "fault": fault}, figures)
         if figures["right"] < COVERAGE or figures["fault caught"] < POWER:
             missed.append(name)
-    print("\nMissed a target: " + "; ".join(missed) if missed else "\nEvery target is met.")
-    return int(bool(missed))
+    return missed
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxgtd
-from jaxgtd.analysis import check_normality, mean_curve, measure_bias
+from jaxgtd.analysis import check_normality, fit_contraction, mean_curve, measure_bias
 from jaxgtd.testing import assert_rate
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -124,3 +124,14 @@ def test_a_flax_network_learns_to_balance_the_pole(example):
     pytest.importorskip("gymnax")
     returns = example("flax_cartpole")["returns"].mean("seed")
     assert (returns[:, 0] < 30).all() and (returns[:, -1] > 100).all()
+
+
+def test_saga_converges_linearly_where_gtd2_meets_its_predicted_floor(example, monkeypatch):
+    monkeypatch.setattr("jaxgtd.sweeps.estimating.searching._WORK", 3e10)
+    found = example("saga_gtd2")
+    fits = fit_contraction(found["errors"])
+    assert np.isnan(fits.factor[0]) and 0.99 < fits.low[1] < fits.high[1] < 0.9999
+    assert "fit_contraction" in jaxgtd.fit_rate(found["errors"]).limit_reason[1].item()
+    predicted, floor = jaxgtd.predict(found["SWEEP"]), found["errors"][0, :, 60:].mean()
+    assert floor == pytest.approx(predicted.floor[0].item(), rel=0.1)
+    assert "no noise at the fixed point" in predicted.reason[1].item()

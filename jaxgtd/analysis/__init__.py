@@ -4,9 +4,11 @@ Importing this loads neither JAX nor matplotlib. The plots are in `jaxgtd.analys
 """
 
 from jaxgtd.analysis.comparisons import best_step_size, compare, mean_curve, quantiles
+from jaxgtd.analysis.contraction import fit_contraction
 from jaxgtd.analysis.distribution import check_normality, measure_bias, measure_covariance
 from jaxgtd.analysis.rates import find_plateau, fit_rate, local_slopes, steps_to_reach
 from jaxgtd.analysis.references import log_cubed_over_t, o1, o2
+from jaxgtd.analysis.tuning import tuned
 from jaxgtd.analysis.verdicts import judge_rate, ratio_to
 
 __all__ = [
@@ -14,6 +16,7 @@ __all__ = [
     "check_normality",
     "compare",
     "find_plateau",
+    "fit_contraction",
     "fit_rate",
     "judge_rate",
     "local_slopes",
@@ -26,4 +29,5 @@ __all__ = [
     "quantiles",
     "ratio_to",
     "steps_to_reach",
+    "tuned",
 ]

@@ -23,8 +23,8 @@ from jaxgtd.analysis.cells import (
     labels_of,
     per_cell,
 )
-from jaxgtd.analysis.inputs import Against, Errors, as_errors, as_numbers
-from jaxgtd.analysis.sample import Sample, read_block, sample_of
+from jaxgtd.analysis.inputs import LEVEL, Against, Errors, as_errors, as_numbers, at_quantile
+from jaxgtd.analysis.sample import Sample, read_block, sample_of, warn_of_few
 from jaxgtd.errors import InputError, suggestion
 from jaxgtd.typing import Floats
 
@@ -118,12 +118,15 @@ def _line(
     positions = [index for _, index in points]
     columns = [read_block(errors, p, step=slice(p["step"], p["step"] + 1)) for p in positions]
     values = np.hstack(columns or [np.full((errors.sizes["seed"], 1), np.nan)])
-    return Line(labels, replace(sample_of(values), steps=x if positions else np.ones(1)), positions)
+    sample = sample_of(values, errors.attrs.get(LEVEL), x if positions else np.ones(1))
+    return Line(labels, sample, positions)
 
 
-def lines_of(errors: Errors, against: Against, steps: ArrayLike | None = None) -> Lines:
+def lines_of(
+    errors: Errors, against: Against, steps: ArrayLike | None = None, quantile: float | None = None
+) -> Lines:
     """Return a line for each combination of the settings that `against` does not depend on."""
-    errors = _with_steps(errors, steps)
+    errors = at_quantile(_with_steps(errors, steps), quantile)
     quantity = _quantity(errors, against)
     name, last = str(quantity.name or "the quantity"), errors.sizes["step"] - 1
     checkpoints = range(last + 1) if quantity.dims == ("step",) else [last]
@@ -150,4 +153,9 @@ def lines_of(errors: Errors, against: Against, steps: ArrayLike | None = None) -
     lines = [_line(errors, *pair, name) for pair in zip(labels, points.values(), strict=True)]
     if not any(np.unique(line.sample.steps).size > 1 for line in lines):
         raise InputError(f"A rate against {name} needs at least two different values of it.")
+    # Every point of a line is a last step.
+    lasts = [replace(line.sample, steps=np.ones_like(line.sample.steps)) for line in lines]
+    warn_of_few(
+        [describe(x.labels) for x, last in zip(lines, lasts, strict=True) if last.is_carried_by_few]
+    )
     return Lines(name, errors, frame, lines)

@@ -27,7 +27,15 @@ from jaxgtd.analysis.inputs import (
     has_direction,
     is_reward,
 )
-from jaxgtd.analysis.sample import PIECE, Sample, critical, mean_interval, read, read_block
+from jaxgtd.analysis.sample import (
+    PIECE,
+    Sample,
+    critical,
+    error_samples,
+    mean_interval,
+    read,
+    read_block,
+)
 from jaxgtd.errors import InputError
 from jaxgtd.values import number
 
@@ -46,8 +54,7 @@ def mean_curve(
     errors = as_errors(errors, steps)
     confidence = number("confidence", confidence, above=0, below=1)
     cells = []
-    for index in indices(errors):
-        sample = read(errors, index)
+    for _, sample in error_samples(errors, signed=True):
         mean, low, high = mean_interval(sample, confidence)
         cells.append({"mean": mean, "low": low, "high": high, "diverged": sample.diverged})
     return gather(errors, cells)

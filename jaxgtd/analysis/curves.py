@@ -28,6 +28,7 @@ class Curve:
     index: Index = field(default_factory=dict)
     scores: dict[str, Floats] = field(default_factory=dict)  # a band's column for each criterion
     overlays: dict[str, Floats] = field(default_factory=dict)  # references over the same x
+    margin: float = 0.0  # of the logarithm of an estimated asymptote, at 95%
     note: str = ""  # shown with the curve's name
     partial: bool = False  # whether its mean is masked where only some seeds have a value
 

@@ -9,11 +9,15 @@ from numpy.typing import ArrayLike
 
 from jaxgtd.errors import InputError
 from jaxgtd.typing import Floats
+from jaxgtd.values import number
 
 Errors = xr.DataArray | ArrayLike  # over `seed`, `step` and any axes, or plainly [seed, step]
 Window = Sequence[float] | None  # the first and last steps to fit
 Against = str | xr.DataArray | ArrayLike | None  # a quantity that takes the place of the step
 ReferenceLike = Callable[[Floats], ArrayLike] | xr.DataArray | ArrayLike  # a number is an exponent
+
+LEVEL = "statistics_of_quantile"  # the attribute that `at_quantile` sets
+_RUNS_IN_TAIL = 10
 
 
 def as_numbers(values: Any, name: str) -> np.ndarray:
@@ -64,6 +68,18 @@ def as_errors(errors: Errors, steps: ArrayLike | None = None, name: str = "error
     if not (np.isfinite(given).all() and given[0] >= 0 and (given[1:] > given[:-1]).all()):
         raise InputError("steps must be finite, start at 0 or above, and increase.")
     return errors if steps is None else errors.assign_coords(step=given)
+
+
+def at_quantile(errors: xr.DataArray, quantile: float | None) -> xr.DataArray:
+    """Return the errors, marked so that their statistics are of this quantile, if one is given."""
+    if quantile is None:
+        return errors
+    level, seeds = number("quantile", quantile, above=0, below=1), errors.sizes["seed"]
+    if seeds < (needed := round(_RUNS_IN_TAIL / min(level, 1 - level))):
+        raise InputError(
+            f"The {level:g} quantile needs {needed:,} seeds for an interval, not {seeds:,}."
+        )
+    return errors.assign_attrs({LEVEL: level})
 
 
 def steps_of(errors: xr.DataArray | xr.Dataset) -> Floats:

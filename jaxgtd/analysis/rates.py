@@ -12,6 +12,7 @@ from jaxgtd.analysis.inputs import (
     Window,
     as_errors,
     as_numbers,
+    at_quantile,
     is_reward,
     steps_of,
 )
@@ -44,6 +45,7 @@ def fit_rate(
     steps: ArrayLike | None = None,
     window: Window = None,
     against: Against = None,
+    quantile: float | None = None,
 ) -> xr.Dataset:
     """Fit mean error ≈ constant · T^exponent in every cell.
 
@@ -59,6 +61,8 @@ def fit_rate(
         against: Another quantity to take the place of T: the name of a dimension or coordinate,
             such as "scale" or "mixing_time", or a `DataArray`. The errors at the last step are
             fitted against all its values, or against those in `window`.
+        quantile: A level such as 0.99, whose quantile over seeds takes the place of the mean. Ten
+            runs must lie beyond it.
 
     Returns:
         A Dataset over the axes. `exponent`, from `low` to `high`, is the slope over the window from
@@ -73,9 +77,9 @@ def fit_rate(
     -1.0
     """
     if not is_time(against):
-        found = lines_of(errors, against, steps)
+        found = lines_of(errors, against, steps, quantile)
         return gather(found.frame, [fit_line(line, window)._asdict() for line in found.lines])
-    errors = as_errors(errors, steps)
+    errors = at_quantile(as_errors(errors, steps), quantile)
     columns = window_columns(steps_of(errors), window)
     return gather(errors, [fit(sample, columns)._asdict() for _, sample in error_samples(errors)])
 

@@ -1,6 +1,7 @@
 """Curves that an error is compared with: the papers' orders, or a user's own."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -16,6 +17,12 @@ from jaxgtd.values import number
 
 Schedule = Mapping[str, float] | Callable[[Floats], ArrayLike]
 
+_IN_A_RESULT = {
+    "predicted_squared_error": "squared_error",
+    "asymptotic_squared_error": "asymptote",
+    "prediction_margin": "margin",
+    "prediction_reason": "reason",
+}
 DEFAULTS = {"scale": 1.0, "power": 0.0, "offset": 1.0, "horizon_power": 0.0}
 
 
@@ -121,3 +128,29 @@ def reference_along(reference: ReferenceLike, found: Lines, line: Line, name: st
     if as_numbers(reference, name).ndim:
         raise InputError(f"With against=, {name} must be an exponent, a function or a DataArray.")
     return x ** number(name, reference)
+
+
+def predicted_parts(prediction: object, errors: xr.DataArray) -> dict[str, xr.DataArray]:
+    """Return what is known of the `squared_error`, `asymptote`, its `margin` and the `reason`.
+
+    `prediction` is a result, the Dataset of `jaxgtd.predict`, or the exact curve.
+    """
+    if not isinstance(prediction, xr.Dataset):
+        curve: Any = (
+            as_reference(prediction, errors, "prediction") if callable(prediction) else prediction
+        )
+        return {"squared_error": per_cell(curve, errors, "prediction")}
+    if "seed" in prediction.dims:
+        parts = {new: prediction[old] for old, new in _IN_A_RESULT.items() if old in prediction}
+    else:
+        parts = {name: prediction[name] for name in _IN_A_RESULT.values() if name in prediction}
+    if "constant" in prediction and "exponent" in prediction:
+        steps = xr.DataArray(steps_of(errors), dims="step")
+        parts["asymptote"] = (
+            prediction["constant"] * steps.where(steps > 0) ** prediction["exponent"]
+        )
+        if "constant_high" in prediction:
+            parts["margin"] = xr.apply_ufunc(
+                np.log, prediction["constant_high"] / prediction["constant"]
+            )
+    return {name: per_cell(part, errors, "prediction") for name, part in parts.items()}

@@ -1,5 +1,7 @@
 """One cell's runs, reduced to what its statistics need, and the intervals that follow."""
 
+import math
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -11,13 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
 from jaxgtd.analysis.cells import Index, describe, indices, labels_of
-from jaxgtd.analysis.inputs import as_errors, by_episode, has_direction, is_reward, steps_of
-from jaxgtd.errors import InputError
+from jaxgtd.analysis.inputs import LEVEL, as_errors, by_episode, has_direction, is_reward, steps_of
+from jaxgtd.errors import InputError, SweepWarning
 from jaxgtd.typing import Floats, Ints
 
 GROUPS = 1024  # past this many seeds, fixed groups of seeds are resampled instead
 RESAMPLES = 1000
 PIECE = 2**21  # the most numbers read or made at once
+FEW_RUNS = "a few runs carry the mean, so its interval cannot be trusted"
 
 
 class Interval(NamedTuple):
@@ -40,6 +43,7 @@ class Sample:
     signed: bool  # whether any value is negative by more than rounding
     absent: bool  # whether every value is NaN
     valued: Floats  # [step]: how many seeds have a value
+    raw: "Sample | None" = None  # the values themselves, where these are a quantile's scores
 
     @cached_property
     def mean(self) -> Floats:
@@ -58,6 +62,17 @@ class Sample:
         with np.errstate(all="ignore"):
             shares = (self.sums - self.counts * self.mean) / self.counts.sum(axis=0)
             return shares * np.sqrt(self.groups / (self.groups - 1))
+
+    @cached_property
+    def is_carried_by_few(self) -> bool:
+        """Whether, late on, one run far past any normal error holds half the mean's variance."""
+        late = self.select(np.flatnonzero(self.steps >= self.steps[-1] / 10))
+        with np.errstate(all="ignore"):
+            top = late.shares.max(axis=0)
+            holds_half = ((late.shares / top) ** 2).sum(axis=0) < 2
+            # Of n squared normals, one is 2 ln(10⁴n) times their mean under once in 10⁴ samples.
+            is_far = top * self.seeds / late.mean > 2 * np.log(1e4 * self.seeds)
+        return self.raw is None and not self.signed and bool((holds_half & is_far).any())
 
     def select(self, columns: Ints | list[int]) -> "Sample":
         """Return the same runs at some of the checkpoints."""
@@ -91,6 +106,8 @@ def read(errors: xr.DataArray, index: Index, *, skip_nan: bool = False) -> Sampl
 
     NaN is a diverged run. In a reward, along episodes or with `skip_nan`, it is no value yet.
     """
+    if LEVEL in errors.attrs:
+        return sample_of(read_block(errors, index), errors.attrs[LEVEL], steps_of(errors))
     skip_nan = skip_nan or is_reward(errors) or by_episode(errors)
     lost = np.inf if has_direction(errors) else np.nan  # infinity could pass for the best
     seeds, width = errors.sizes["seed"], errors.sizes["step"]
@@ -117,9 +134,40 @@ def read(errors: xr.DataArray, index: Index, *, skip_nan: bool = False) -> Sampl
     return Sample(steps_of(errors), sums, counts, seeds, diverged, signed, absent, counts.sum(0))
 
 
-def sample_of(values: Floats) -> Sample:
-    """Return the sample of a [seed, column] array, whose columns take the place of checkpoints."""
-    return read(as_errors(values, np.arange(values.shape[1])), {})
+def quantile_scores(values: Floats, level: float) -> Floats:
+    """Return [seed, column] numbers whose mean is each column's quantile, and varies as that does.
+
+    They are the quantile plus each run's influence on it (Bahadur, 1966), so whatever is known of
+    means holds for quantiles. The density comes from the order statistics of a 95% interval.
+    """
+    seeds, ordered = len(values), np.sort(values, axis=0)
+    rank = max(0, math.ceil(level * seeds - 1e-9) - 1)
+    reach = math.ceil(2 * math.sqrt(seeds * level * (1 - level)))
+    first, last = max(0, rank - reach), min(seeds - 1, rank + reach)
+    with np.errstate(all="ignore"):
+        above = (values > ordered[rank]).astype(float)
+        slope = (ordered[last] - ordered[first]) * seeds / max(1, last - first)
+        scores = ordered[rank] + slope * (above - above.mean(axis=0))
+    is_whole = np.isfinite(values).all(axis=0)
+    return np.where(is_whole, scores, values)  # a run that diverged is never dropped
+
+
+def sample_of(values: Floats, level: float | None = None, steps: Floats | None = None) -> Sample:
+    """Return the sample of a [seed, column] array, or that of its quantile at a `level`."""
+    found = read(as_errors(values, np.arange(values.shape[1])), {})
+    found = found if steps is None else replace(found, steps=steps)
+    if level is None:
+        return found
+    scores = sample_of(quantile_scores(values, level), None, steps)
+    return replace(scores, signed=found.signed, raw=found)
+
+
+def warn_of_few(names: Sequence[str]) -> None:
+    """Warn that a few runs carry the mean in the cells with these names, if there are any."""
+    if names:
+        cells = f" ({'; '.join(names[:3])}{'; ...' * (len(names) > 3)})" if any(names) else ""
+        advice = "The variance may be infinite. Use more seeds, or quantile="
+        warnings.warn(f"{FEW_RUNS}{cells}. {advice}", SweepWarning, stacklevel=4)
 
 
 def check_unsigned(sample: Sample, name: str = "") -> Sample:
@@ -133,10 +181,14 @@ def check_unsigned(sample: Sample, name: str = "") -> Sample:
     return sample
 
 
-def error_samples(errors: xr.DataArray) -> Iterator[tuple[Index, Sample]]:
-    """Yield each cell of something whose logarithm will be taken."""
+def error_samples(errors: xr.DataArray, signed: bool = False) -> Iterator[tuple[Index, Sample]]:
+    """Yield each cell, and warn of doubtful means. Unless `signed`, logarithms will be taken."""
+    doubtful = []
     for index, labels in zip(indices(errors), labels_of(errors), strict=True):
-        yield index, check_unsigned(read(errors, index), describe(labels))
+        sample = read(errors, index)
+        doubtful += [describe(labels)] if sample.is_carried_by_few else []
+        yield index, sample if signed else check_unsigned(sample, describe(labels))
+    warn_of_few(doubtful)
 
 
 def critical(groups: ArrayLike, confidence: float) -> Floats:
@@ -167,14 +219,11 @@ def mean_interval(sample: Sample, confidence: float = 0.95) -> Interval:
     return Interval(sample.mean, low if sample.signed else np.maximum(low, 0.0), high)
 
 
-def _resampled_rows(groups: int) -> Ints:
-    # A fixed generator: the same errors always get the same interval.
-    return np.random.default_rng(0).integers(groups, size=(RESAMPLES, groups))
-
-
 @lru_cache(maxsize=2)
 def _resampling_counts(groups: int) -> Floats:
-    draws = _resampled_rows(groups) + groups * np.arange(RESAMPLES)[:, None]
+    # A fixed generator: the same errors always get the same interval.
+    draws = np.random.default_rng(0).integers(groups, size=(RESAMPLES, groups))
+    draws += groups * np.arange(RESAMPLES)[:, None]
     return np.bincount(draws.ravel(), minlength=draws.size).reshape(draws.shape).astype(float)
 
 
@@ -190,6 +239,9 @@ def log_contrast(sample: Sample, weights: Floats, confidence: float = 0.95) -> I
     value = float(np.log(mean) @ weights[used])
     if groups < 2:
         return Interval(value, np.nan, np.nan)
+    if sample.raw is not None:  # a quantile's scores hold to first order only
+        margin = float(critical(groups, confidence)) * quick_contrast(sample, weights)[1]
+        return Interval(value, value - margin, value + margin)
     resampled, draws = _resampling_counts(groups), np.zeros(RESAMPLES)
     with np.errstate(all="ignore"):
         for start in range(0, len(used), PIECE // RESAMPLES):
@@ -198,17 +250,6 @@ def log_contrast(sample: Sample, weights: Floats, confidence: float = 0.95) -> I
             counts = counts[:, :1] if (counts == counts[:, :1]).all() else counts
             sums = resampled @ (sample.sums[:, columns] / sample.mean[columns])
             draws += np.log(sums / (resampled @ counts)) @ weights[columns]
-    return bootstrap_interval(value, draws, groups, confidence)
-
-
-def resampled_quantiles(values: Floats, levels: Sequence[float]) -> Floats:
-    """Return [level, resample, column] quantiles of a [seed, column] array, by whole seeds."""
-    draws = _resampled_rows(len(values))
-    return np.stack([np.quantile(column[draws], levels, axis=1) for column in values.T], axis=-1)
-
-
-def bootstrap_interval(value: float, draws: Floats, groups: int, confidence: float) -> Interval:
-    """Return Student's interval on the standard error of a statistic's resampled values."""
     # A resample whose mean is 0 has no logarithm: so few runs carry the mean that nothing is known.
     error = draws.std() * np.sqrt(groups / (groups - 1)) if np.isfinite(draws).all() else np.inf
     margin = float(critical(groups, confidence) * error)

@@ -17,6 +17,7 @@ def runs_spread(sample: Sample, window: Ints) -> bool:
 
     Their noise then falls more slowly than the mean does, and will take over from the start.
     """
+    sample = sample.raw or sample
     decade = window[columns_from(sample.steps[window], sample.steps[window[-1]] / 10, least=2)]
     with np.errstate(all="ignore"):
         squares = (sample.shares / sample.mean)[:, decade[[0, -1]]] ** 2

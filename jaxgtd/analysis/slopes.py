@@ -14,6 +14,7 @@ PROVEN = 3.5  # standard errors
 SLACK = 1 + 1e-6  # so that a checkpoint computed as 99.99999 is in a window from 100
 # The limit is fitted over the first of these many decades in which its model holds.
 _LIMIT_DECADES = (1.5, 1.25, 1.0)
+_STEEPEST = -4  # a curve that bends and is steeper than this is hardly a power law
 _SLOWER_TERMS = 0.01  # the limit's interval allows this much for transients that fade slowly
 
 
@@ -151,6 +152,8 @@ def fit(sample: Sample, columns: Ints | None = None, window: Ints | None = None)
         return rate._replace(limit_reason="a limit needs at least four checkpoints.")
     if (weights := _limit_weights(sample, usable)) is None:
         reason = "the curve bends too much to show its limit. Run for longer."
+        if rate.exponent < _STEEPEST:
+            reason += " It may fall geometrically, and have no exponent: try fit_contraction."
         return rate._replace(bending=True, limit_reason=reason)
     value, low, high = log_contrast(sample, weights)
     if np.isnan(value):

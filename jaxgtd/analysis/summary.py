@@ -18,7 +18,7 @@ from rich.text import Text
 
 from jaxgtd.analysis.cells import Index, Labels, at, describe, in_order, indices, labels_of, show
 from jaxgtd.analysis.inputs import as_errors, by_episode, is_reward, metrics_of
-from jaxgtd.analysis.sample import Sample, mean_interval, read
+from jaxgtd.analysis.sample import FEW_RUNS, Sample, mean_interval, read
 from jaxgtd.analysis.slopes import fit
 
 FORMAT_VERSION = 1
@@ -26,6 +26,7 @@ TABLE_ROWS = 100
 _NEAR = 1.5  # an error within this factor of its asymptote has reached it
 _REMARKS = {
     "≈": "theory gives only the value that long runs approach",
+    "±?": FEW_RUNS,
     "too early": "the run ends before the asymptote that theory predicts, so it shows no rate",
     "bending": "the slope is still changing; any number is where it is heading",
     "plateau": "the error is at its floor, or not yet falling",
@@ -63,6 +64,7 @@ class Row:
     seeds_with_value: int = 0  # unless all have one, the mean is NaN
     episode: float = math.nan  # in place of the step, for a metric of each episode
     predicted_is_asymptote: bool = False  # and not the exact value at this step
+    few_runs_carry_mean: bool = False
 
 
 def summarise(result: xr.Dataset) -> list[Row]:
@@ -88,6 +90,7 @@ def _row(
     if "diverged_at" in result:  # an infinite value alone is no proof: a gap may have no radius
         diverged = int(np.count_nonzero(at(result["diverged_at"], index)))
     more: dict[str, Any] = {"seeds_with_value": int(sample.valued[-1])}
+    more["few_runs_carry_mean"] = sample.is_carried_by_few
     if by_episode(errors):
         step, more["episode"] = math.nan, step
     elif not is_reward(errors) and not sample.signed and np.count_nonzero(sample.steps) > 1:
@@ -219,6 +222,8 @@ def _mean(row: Row) -> str:
     )
     if not math.isfinite(margin):
         return plain
+    if row.few_runs_carry_mean:
+        return f"{plain} ±?"
     if not math.isnan(row.episode):
         return f"{plain} ±{margin:.2g} in episode {row.episode:.0f}"
     if math.isnan(row.window_last) or margin >= 10 * row.mean:

@@ -9,7 +9,15 @@ from numpy.typing import ArrayLike
 
 from jaxgtd.analysis.against import Line, Lines, is_time, lines_of
 from jaxgtd.analysis.cells import Index, at, gather
-from jaxgtd.analysis.inputs import Against, Errors, ReferenceLike, Window, as_errors, steps_of
+from jaxgtd.analysis.inputs import (
+    Against,
+    Errors,
+    ReferenceLike,
+    Window,
+    as_errors,
+    at_quantile,
+    steps_of,
+)
 from jaxgtd.analysis.rates import fit_line
 from jaxgtd.analysis.references import as_reference, reference_along
 from jaxgtd.analysis.sample import Sample, critical, error_samples, mean_interval
@@ -52,6 +60,7 @@ def judge_rate(
     tolerance: float = 0.1,
     window: Window = None,
     against: Against = None,
+    quantile: float | None = None,
 ) -> xr.Dataset:
     """Judge in every cell whether the mean error falls as T^`exponent`, or `at_most` as slowly.
 
@@ -59,7 +68,7 @@ def judge_rate(
     inconclusive when the interval cannot decide, or when the curve has not settled on a rate.
 
     Args:
-        errors: As for `fit_rate`, and so are `steps`, `window` and `against`.
+        errors: As for `fit_rate`, and so are `steps`, `window`, `against` and `quantile`.
         exponent: Passes when the whole interval is within `tolerance` of it.
         at_most: An exponent, a function of T or an array over the checkpoints. Passes when the
             interval for the slope of error / reference lies below `tolerance`.
@@ -77,10 +86,10 @@ def judge_rate(
         exponent = number("exponent", exponent)
         claim = Claim(exponent - tolerance, exponent + tolerance)
     if not is_time(against):
-        found = lines_of(errors, against, steps)
+        found = lines_of(errors, against, steps, quantile)
         cells = [_judge_line(found, line, claim, at_most, window) for line in found.lines]
         return gather(found.frame, cells)
-    errors = as_errors(errors, steps)
+    errors = at_quantile(as_errors(errors, steps), quantile)
     columns, cells = window_columns(steps_of(errors), window), []
     references = None if at_most is None else as_reference(at_most, errors, "at_most")
     for index, sample in error_samples(errors):

@@ -6,9 +6,9 @@ import numpy as np
 import xarray as xr
 from numpy.typing import ArrayLike
 
-from jaxgtd.analysis.cells import at, indices, labels_of, per_cell
-from jaxgtd.analysis.inputs import as_errors, steps_of
-from jaxgtd.analysis.references import evaluate
+from jaxgtd.analysis.cells import at, indices, labels_of
+from jaxgtd.analysis.inputs import as_errors
+from jaxgtd.analysis.references import predicted_parts
 from jaxgtd.analysis.sample import Sample, mean_interval, read
 from jaxgtd.analysis.verdicts import FAIL, INCONCLUSIVE, PASS, more_seeds
 from jaxgtd.errors import InputError
@@ -80,7 +80,7 @@ def assert_matches_prediction(
         raise InputError("Pass a prediction with the errors, or a whole result that holds one.")
     else:
         errors = as_errors(result, steps)
-    expected = _expected(errors, _held_by(result) if prediction is None else prediction)
+    expected = _expected(errors, result if prediction is None else prediction)
     # Bonferroni's bound holds however checkpoints and cells are correlated.
     points = max(1, sum(np.isfinite(cell.exact).sum() for cell in expected))
     risk = 1 - confidence
@@ -109,47 +109,19 @@ def _judge(sample: Sample, cell: Expected, risks: Risks, tolerance: float) -> tu
     return outcome
 
 
-def _held_by(result: xr.Dataset) -> xr.Dataset:
-    """Return the predictions in a result under the names that `jaxgtd.predict` gives them."""
-    names = {
-        "predicted_squared_error": "squared_error",
-        "asymptotic_squared_error": "asymptote",
-        "prediction_margin": "margin",
-        "prediction_reason": "reason",
-    }
-    return xr.Dataset({new: result[old] for old, new in names.items() if old in result})
-
-
-def _expected(errors: xr.DataArray, prediction: Any) -> list[Expected]:
-    steps = steps_of(errors)
-    if callable(prediction):
-        values = np.full(len(steps), np.nan)
-        values[steps > 0] = evaluate(prediction, steps[steps > 0], "prediction")
-        prediction = values
-    parts = prediction if isinstance(prediction, xr.Dataset) else {"squared_error": prediction}
-    names = (
-        "squared_error",
-        "asymptote",
-        "constant",
-        "constant_high",
-        "margin",
-        "exponent",
-        "reason",
-    )
-    known = {name: per_cell(parts[name], errors, "prediction") for name in names if name in parts}
-    cells = []
+def _expected(errors: xr.DataArray, prediction: object) -> list[Expected]:
+    known, shape, cells = predicted_parts(prediction, errors), errors["step"].shape, []
     for index in indices(errors):
         cell: dict[str, Any] = {name: at(values, index) for name, values in known.items()}
-        exact = np.broadcast_to(cell.get("squared_error", np.nan), steps.shape).astype(float)
-        with np.errstate(all="ignore"):
-            power_law = cell.get("constant", np.nan) * steps ** cell.get("exponent", np.nan)
-            margin = np.log(cell.get("constant_high", np.nan) / cell.get("constant", np.nan))
-        asymptote = np.broadcast_to(cell.get("asymptote", power_law), steps.shape)
+        exact, asymptote = (
+            np.broadcast_to(cell.get(name, np.nan), shape).astype(float)
+            for name in ("squared_error", "asymptote")
+        )
         reason = str(cell.get("reason", "")) or (
             "neither the exact error nor its constant is known. `jaxgtd predict` says why"
         )
-        asymptote = np.where(np.isfinite(asymptote), asymptote, np.nan)
-        cells.append(Expected(exact, asymptote, np.nan_to_num(cell.get("margin", margin)), reason))
+        asymptote[np.isinf(asymptote)] = np.nan
+        cells.append(Expected(exact, asymptote, np.nan_to_num(cell.get("margin", 0)), reason))
     return cells
 
 

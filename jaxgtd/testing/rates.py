@@ -21,6 +21,7 @@ def assert_rate(
     tolerance: float = 0.1,
     window: Window = None,
     against: Against = None,
+    quantile: float | None = None,
 ) -> None:
     """Assert that in every cell the mean error falls as T^`exponent`, or `at_most` as slowly.
 
@@ -32,6 +33,7 @@ def assert_rate(
             interval for the slope of error / reference lies below `tolerance`.
         window: The (first, last) steps to fit. The default is that of `fit_rate`.
         against: Another quantity to take the place of T, as in `fit_rate`.
+        quantile: A level whose quantile over seeds takes the place of the mean, likewise.
 
     Raises:
         AssertionError: If the rate does not hold, a run diverged, the curve has not settled, or
@@ -40,7 +42,9 @@ def assert_rate(
     """
     __tracebackhide__ = True
     claim: dict[str, Any] = {"exponent": exponent, "at_most": at_most, "tolerance": tolerance}
-    judged = judge_rate(errors, steps=steps, window=window, against=against, **claim)
+    judged = judge_rate(
+        errors, steps=steps, window=window, against=against, quantile=quantile, **claim
+    )
     verdicts, reasons = (judged[name].values.ravel().tolist() for name in ("verdict", "reason"))
     cells = zip(labels_of(judged["verdict"]), verdicts, reasons, strict=True)
     require("The rate", list(cells))

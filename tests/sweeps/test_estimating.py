@@ -13,7 +13,7 @@ import jaxgtd
 from jaxgtd.algorithms import StepSize
 from jaxgtd.sweeps.estimating import searching
 from jaxgtd.testing import assert_matches_prediction
-from tests.helpers.recursions import pairs
+from scripts.as_recursions import pairs
 from tests.helpers.sweeps import MDP, command
 
 HARMONIC, SLOWLY = {"scale": 2, "power": 1, "offset": 10}, {"scale": 0.5, "power": 0.7}

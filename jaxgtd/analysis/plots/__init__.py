@@ -8,6 +8,7 @@ matplotlib draws their texts itself, even under `text.usetex`.
 
 from jaxgtd.analysis.plots.figures import save_figures
 from jaxgtd.analysis.plots.functions import (
+    plot_contraction,
     plot_curves,
     plot_heat_map,
     plot_qq,
@@ -16,6 +17,7 @@ from jaxgtd.analysis.plots.functions import (
 )
 
 __all__ = [
+    "plot_contraction",
     "plot_curves",
     "plot_heat_map",
     "plot_qq",

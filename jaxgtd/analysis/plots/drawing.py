@@ -16,7 +16,8 @@ from jaxgtd.analysis.plots.styles import Styles, handle
 from jaxgtd.typing import Floats
 
 EXACT, ASYMPTOTE, FIT = "exact prediction", "predicted asymptote", "fitted power law"
-_OWN = (EXACT, ASYMPTOTE, FIT)  # any other overlay is a bound or a user's reference
+GEOMETRIC = "fitted contraction"
+_OWN = (EXACT, ASYMPTOTE, FIT, GEOMETRIC)  # any other overlay is a bound or a user's reference
 MEAN = "_mean"  # marks a cell's line, so that a later plot on the same axes takes other colours
 HUGE = 1e100  # matplotlib's transforms overflow on runs that are about to diverge
 
@@ -104,6 +105,9 @@ def draw_curves(
             y = np.where((overlay > floor) & (overlay < HUGE), overlay, np.nan)[keep]
             look = _overlay_style(name, list(curve.overlays), len(x), crowded)
             ax.plot(x, y, color=colour, label=f"_{name}", **look)
+            if name == ASYMPTOTE and curve.margin > 0:
+                ends = y * np.exp([[-curve.margin], [curve.margin]])
+                ax.fill_between(x, *ends, color="0.3", alpha=0.25, linewidth=0)
     if not styles.names_each and (noted := [curve for curve in curves[:8] if curve.note]):
         entries = [handle(curve.note, **styles.of(curve)) for curve in noted]
         box: dict[str, Any] = {"framealpha": 0.7, "edgecolor": "none", "labelspacing": 0.2}

@@ -49,7 +49,7 @@ from jaxgtd.analysis.plots.drawing import ASYMPTOTE, EXACT, FIT, Frame
 from jaxgtd.analysis.plots.names import Names, literal
 from jaxgtd.analysis.plots.styles import Styles, handle, split_into_panels, spread
 from jaxgtd.analysis.rates import fit_line
-from jaxgtd.analysis.references import reference_along
+from jaxgtd.analysis.references import predicted_parts, reference_along
 from jaxgtd.analysis.sample import mean_interval
 from jaxgtd.outputs import sweep_outputs, writing
 from jaxgtd.values import choice
@@ -144,9 +144,10 @@ def power_laws(
     names: Names,
     steps: ArrayLike | None = None,
     references: Mapping[str, ReferenceLike] | None = None,
+    quantile: float | None = None,
 ) -> tuple[list[Curve], Frame]:
     """Return the last errors against another quantity, each line with its fitted exponent."""
-    found, curves = lines_of(errors, against, steps), []
+    found, curves = lines_of(errors, against, steps, quantile), []
     for line in (line for line in found.lines if not line.sample.absent):
         sample, note = line.sample, ""
         overlays = {k: reference_along(v, found, line, k) for k, v in (references or {}).items()}
@@ -164,25 +165,33 @@ def power_laws(
     return curves, Frame(x, y, log_y=is_logarithmic(curves), points=True, reward=True)
 
 
+def with_prediction(curve: Curve, prediction: Mapping[str, xr.DataArray]) -> Curve:
+    """Add the exact curve, and the asymptote where that stops short. See `predicted_parts`."""
+    own = {name: at(part, curve.index) for name, part in prediction.items()}
+    drawn = {
+        label: np.broadcast_to(own[name], curve.x.shape)
+        for label, name in ((EXACT, "squared_error"), (ASYMPTOTE, "asymptote"))
+        if name in own
+    }
+    if EXACT in drawn and np.isfinite(drawn[EXACT][-1]):
+        drawn.pop(ASYMPTOTE, None)
+    return replace(curve, overlays=drawn | curve.overlays, margin=float(own.get("margin", 0)))
+
+
 def _curves(result: xr.Dataset, errors: xr.DataArray) -> list[Curve]:
     """Return a metric's curves, with their predictions and bounds."""
     overlays = {}
-    if errors.name == "squared_error":
-        named = {EXACT: "predicted_squared_error", ASYMPTOTE: "asymptotic_squared_error"}
-        overlays = {label: result[name] for label, name in named.items() if name in result}
+    prediction = predicted_parts(result, errors) if errors.name == "squared_error" else {}
     for name, bound in result.data_vars.items():
         if str(name).startswith("bound_") and bound.attrs.get("metric") == errors.name:
             vacuous = " (vacuous)" if np.any(bound.attrs.get("vacuous", 0)) else ""
             overlays[literal(show(bound.attrs.get("long_name", name))) + vacuous] = bound
     curves = []
     for curve in curves_of(errors, skip_nan=True):
-        drawn = curve.under(overlays).overlays
-        if EXACT in drawn and np.isfinite(drawn[EXACT][-1]):
-            drawn.pop(ASYMPTOTE, None)
         if "diverged_at" in result:
             diverged = int(np.count_nonzero(at(result["diverged_at"], curve.index)))
             curve = replace(curve, diverged=diverged)
-        curves.append(replace(curve, overlays=drawn))
+        curves.append(with_prediction(curve.under(overlays), prediction))
     return curves
 
 

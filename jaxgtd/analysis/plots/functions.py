@@ -17,7 +17,8 @@ from scipy.special import betaincinv, ndtri
 from jaxgtd.analysis import distribution
 from jaxgtd.analysis.against import is_time
 from jaxgtd.analysis.cells import at, describe, labels_of, show
-from jaxgtd.analysis.comparisons import with_scales
+from jaxgtd.analysis.comparisons import quantiles, with_scales
+from jaxgtd.analysis.contraction import fit_contraction
 from jaxgtd.analysis.curves import (
     Curve,
     check_criterion,
@@ -27,13 +28,21 @@ from jaxgtd.analysis.curves import (
     sensitivity_curves,
     values_of,
 )
-from jaxgtd.analysis.inputs import Against, Errors, ReferenceLike, as_errors, as_numbers, is_reward
+from jaxgtd.analysis.inputs import (
+    Against,
+    Errors,
+    ReferenceLike,
+    Window,
+    as_errors,
+    as_numbers,
+    is_reward,
+)
 from jaxgtd.analysis.plots import canvas, drawing, heat_maps
-from jaxgtd.analysis.plots.drawing import EXACT, Frame
-from jaxgtd.analysis.plots.figures import frame_over_time, power_laws
+from jaxgtd.analysis.plots.drawing import EXACT, GEOMETRIC, Frame
+from jaxgtd.analysis.plots.figures import frame_over_time, power_laws, with_prediction
 from jaxgtd.analysis.plots.names import Names, literal
 from jaxgtd.analysis.plots.styles import COLOURS, Styles, handle
-from jaxgtd.analysis.references import as_reference
+from jaxgtd.analysis.references import as_reference, predicted_parts
 from jaxgtd.errors import InputError, suggestion
 from jaxgtd.values import number
 
@@ -66,10 +75,11 @@ def plot_curves(
     steps: ArrayLike | None = None,
     label: str | None = None,
     slopes: Sequence[float] = (),
-    prediction: xr.Dataset | None = None,
+    prediction: xr.Dataset | ReferenceLike | None = None,
     references: Mapping[str, ReferenceLike] | None = None,
     log: bool = True,
     against: Against = None,
+    quantile: float | None = None,
     labels: Labelling = None,
 ) -> Axes:
     """Draw each cell's mean against the step, or the episode.
@@ -79,28 +89,66 @@ def plot_curves(
         ax: The axes to draw on; by default those of a new figure.
         label: A name for the legend, to tell these curves from those of another call.
         slopes: Exponents to draw as guides beside the end of the curves.
-        prediction: The exact mean, drawn as circles.
-        references: Named curves to draw as they are, such as a bound. Each of them, and
-            `prediction`, is a function of T, an array over the checkpoints or a `DataArray`.
+        prediction: The Dataset of `jaxgtd.predict`, or the exact mean. That is drawn as circles,
+            and an asymptote as dots, with its interval if it was estimated.
+        references: Named curves to draw as they are, such as a bound. Each of them, and the exact
+            mean, is a function of T, an array over the checkpoints or a `DataArray`.
         log: Whether the axes are logarithmic. A metric that can be negative never is.
         against: Another quantity, as in `fit_rate`. The last errors are drawn with their power law.
+        quantile: A level whose quantile over seeds is drawn in place of the mean.
         labels: Your own text for any metric, setting or value, such as {"gtd2": "Ours"}.
     """
     names, exponents = Names(labels), np.atleast_1d(as_numbers(slopes, "slopes"))
     named = {literal(show(name)): curve for name, curve in (references or {}).items()}
-    if prediction is not None:
+    is_whole = isinstance(prediction, xr.Dataset)
+    if prediction is not None and (quantile is not None or (is_whole and not is_time(against))):
+        raise InputError("A prediction is of the mean at each step, so it does not fit this plot.")
+    if prediction is not None and not is_whole:
         named = {EXACT: prediction, **named}
     if is_time(against):
         errors = as_errors(errors, steps)
         overlays = {name: as_reference(curve, errors, name) for name, curve in named.items()}
-        curves = [curve.under(overlays) for curve in _curves(errors)]
+        parts = predicted_parts(prediction, errors) if is_whole else {}
+        curves = [with_prediction(curve.under(overlays), parts) for curve in _curves(errors)]
+        if quantile is not None:
+            found = quantiles(errors, number("quantile", quantile)).isel(level=0).to_dataarray()
+            curves = [replace(curve, band=at(found, curve.index)) for curve in curves]
         frame = frame_over_time(errors, curves, names)
     else:
-        curves, frame = power_laws(errors, against, names, steps, named)
+        curves, frame = power_laws(errors, against, names, steps, named, quantile)
+    if quantile is not None:
+        frame = frame._replace(y_label=f"{quantile:g} quantile of {frame.y_label}")
     ax = _draw(ax, curves, frame if log else frame._replace(log_x=False, log_y=False), names, label)
     for exponent in exponents:
         _guide(ax, curves, number("slopes", exponent))
     return ax
+
+
+@_in_plain_text
+def plot_contraction(
+    errors: Errors,
+    ax: Axes | None = None,
+    *,
+    steps: ArrayLike | None = None,
+    window: Window = None,
+    label: str | None = None,
+    labels: Labelling = None,
+) -> Axes:
+    """Draw each cell's mean on semilog axes, where linear convergence is straight, with its fit.
+
+    Args:
+        errors: As for `fit_contraction`, and so are `steps` and `window`.
+        ax: As for `plot_curves`, and so are `label` and `labels`.
+    """
+    errors, names, curves = as_errors(errors, steps), Names(labels), []
+    fits = fit_contraction(errors, window=window)
+    for curve in _curves(errors):
+        factor, constant, last = (at(fits[k], curve.index) for k in ("factor", "constant", "last"))
+        line = {GEOMETRIC: np.where(curve.x <= last, constant * factor**curve.x, np.nan)}
+        fitted = replace(curve, overlays=line, note=f"factor 1 − {1 - factor:.3g}")
+        curves.append(fitted if np.isfinite(factor) else curve)
+    frame = frame_over_time(errors, curves, names)._replace(log_x=False, log_y=True)
+    return _draw(ax, curves, frame, names, label)
 
 
 @_in_plain_text

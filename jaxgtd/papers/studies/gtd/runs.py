@@ -8,8 +8,8 @@ import xarray as xr
 
 from jaxgtd.analysis.cells import at, describe, indices, labels_of
 from jaxgtd.analysis.plots.styles import COLOURS
-from jaxgtd.analysis.sample import bootstrap_interval, resampled_quantiles
-from jaxgtd.analysis.slopes import columns_from
+from jaxgtd.analysis.sample import quantile_scores, sample_of
+from jaxgtd.analysis.slopes import columns_from, slope
 from jaxgtd.papers.studies.criteria import Judgement, all_of, log_slope, within
 from jaxgtd.papers.studies.study import NOT_SUPPORTED, Study
 
@@ -72,9 +72,8 @@ def spread_stays_bounded(errors: xr.DataArray, reference: xr.DataArray) -> Judge
         runs, order = at(errors, index)[:, columns], at(reference, index)[columns]
         one = Judgement(NOT_SUPPORTED, np.nan, (np.nan, np.nan), ("Some runs diverged.",))
         if np.isfinite(runs).all():
-            ends = np.quantile(runs, [0.5, LEVEL], axis=0), resampled_quantiles(runs, [0.5, LEVEL])
-            slope, draws = (log_slope(steps, (upper - median) / order) for median, upper in ends)
-            value, low, high = bootstrap_interval(float(slope), draws, len(runs), 0.95)
+            spreads = quantile_scores(runs, LEVEL) - quantile_scores(runs, 0.5)
+            value, low, high = slope(sample_of(spreads / order, steps=steps), np.arange(len(steps)))
             detail = (
                 f"The slope of spread/o₂ is {value:z.3f} (95% interval {low:z.3f} to"
                 f" {high:z.3f}) over steps {steps[0]:,} to {steps[-1]:,}."
