@@ -133,6 +133,12 @@ def two_timescales(state, key, size, larger):
     return x - size * tracker, tracker + larger * (x + random.normal(key) - tracker)
 
 
+def fixed_sum(state, key, size):
+    """Its two parts differ in size, and a sum of them never changes."""
+    move = size * (random.normal(key) - state[0] + (state[1] - 50) / 3) / 2
+    return state[0] + move, state[1] - 3 * move
+
+
 def zeros(*kinds):
     return lambda key: tuple(jnp.zeros((), kind) for kind in kinds)
 
@@ -144,6 +150,7 @@ KNOWN = {  # each with its A and Γ
     "a responsive chain": (Custom(zeros(float, float), responsive_chain), 1, 3),
     "slow noise": (Custom(zeros(float, float), slow_noise), 1, 1),
     "unseen parts": (Custom(zeros(float, float, float), unseen_parts), 1, 1),
+    "a fixed sum": (Custom(lambda key: (0.0, 50.0), fixed_sum), 1, 0.25),
     "two timescales": (Custom(zeros(float, float), two_timescales, StepSize(1, 0.6, 10)), 1, 1),
 }
 
@@ -246,3 +253,8 @@ def test_the_command_prints_the_interval(tmp_path, capsys):
     (tmp_path / "sweep.toml").write_text(text)
     status, out, _ = command(capsys, "predict", tmp_path / "sweep.toml")
     assert status == 0 and "95% interval" in out and "estimated" in out and "0.00" in out
+
+
+def test_an_unstable_learner_is_said_to_be_so():
+    found = jaxgtd.predict(sweep({}, 1e-4, algorithm="td", problem="baird", sampler={"replay": 9}))
+    assert "unstable at every step size" in found.reason.item()

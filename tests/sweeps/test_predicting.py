@@ -59,7 +59,7 @@ def sweep(**changes):
 
 
 def predict(**changes):
-    return jaxgtd.predict(sweep(**changes))
+    return jaxgtd.predict(sweep(**changes, predictions="exact"))
 
 
 def notes(**changes):
@@ -498,12 +498,12 @@ def test_the_command_prints_a_table_and_json(tmp_path, capsys):
     assert plain["cell"] == {"case": "[b]plain"} and plain["steps"] == [0, 20]
     assert plain["exponent"] == -0.5 and plain["constant"] > 0 and plain["reason"] == ""
     assert plain["squared_error"][0] == pytest.approx(24**2 + 16**2 + 8**2)
-    assert replayed["exponent"] is replayed["constant"] is None
+    assert replayed["constant_low"] < replayed["constant"] < replayed["constant_high"]
     assert replayed["squared_error"] == [None, None]
     print_prediction(tmp_path / "sweep.toml", False)
     table = capsys.readouterr().out
     assert "[b]plain" in table and f"{plain['constant']:.4g}" in table
-    assert replayed["reason"] in table
+    assert replayed["reason"] in " ".join(table.split())
 
 
 @pytest.mark.parametrize("feature_scale", [0.9, 1.0, 1.1, 1.2])

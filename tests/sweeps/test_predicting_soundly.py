@@ -95,7 +95,7 @@ CLIPPED = Shaped(shape=lambda error: jnp.clip(error, -0.3, 0.3))
     ],
 )
 def test_where_an_assumption_fails_there_is_a_reason_and_no_number(learner, problem, reason):
-    found = jaxgtd.predict(sweep(learner, problem, 0.05))
+    found = jaxgtd.predict(sweep(learner, problem, 0.05, predictions="exact"))
     assert reason in found.reason.item() and "diverges" not in found.reason.item()
     assert found.squared_error.isnull().all() and found.floor.isnull() and found.constant.isnull()
 
@@ -147,7 +147,7 @@ def generated(seed):
 def test_each_generated_learner_has_the_predicted_error_or_no_prediction():
     outcomes = []
     for seed in range(16):
-        given = generated(seed)
+        given = generated(seed) | {"predictions": "exact"}
         found = jaxgtd.predict(given)
         if found.constant.isnull() or "too short" in found.reason.item():
             outcomes.append("absent")

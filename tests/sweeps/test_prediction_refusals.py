@@ -24,7 +24,7 @@ SCALE = 0.1
 
 
 def predict(algorithm, power=0.6, **changes):
-    given = {"steps": 20, "problem": COIN, "algorithm": algorithm}
+    given = {"steps": 20, "problem": COIN, "algorithm": algorithm, "predictions": "exact"}
     return jaxgtd.predict(given | {"step_size": {"scale": SCALE, "power": power}} | changes)
 
 

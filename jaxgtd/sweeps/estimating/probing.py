@@ -20,11 +20,12 @@ from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.planning.grids import Grid, Members
 from jaxgtd.sweeps.planning.groups import Group
 from jaxgtd.sweeps.planning.recording import Recording
+from jaxgtd.theory.work import Budget
 from jaxgtd.typing import Floats, PyTree
 
 RUNS = 1024
 _FIRST_SEED = 2**31  # so that the estimate is independent of any sweep's runs
-_MOST_NUMBERS = 512
+_MOST_NUMBERS, _MOST_WORK = 512, 2e12
 _XLA_COST = 8  # of an operation, beside one of the fused engine's
 
 MAIN = ""  # the name of the sweep's own step size, among the fields that hold one
@@ -134,6 +135,7 @@ class Prober:
         )
         self._group = Group(Grid([[replace(cell, instances=(plain,))]]), Recording({}, {}, 0, []))
         self._program, self._threads = _Probe(self._group.program, clocks), threads
+        self._budget = Budget(_MOST_WORK)
         self._device = jax.default_device.value
         floats = _floats(self._group.one_run.own.learner)
         if not 0 < (size := sum(leaf.size for leaf in floats)) <= _MOST_NUMBERS:
@@ -164,6 +166,7 @@ class Prober:
         inputs, (shared, own), time = runs
         carry = Carry(shared, own._replace(sums=jax.tree.map(np.zeros_like, own.sums)))
         points = inputs.shape[0]
+        self._budget.spend(self.cost * steps * points * inputs.shape[1], "the search")
         # A few shapes serve all grids, since each is compiled.
         shape = (1, RUNS // 4) if points == 1 else (-(-points // -(-points // 16)), 32)
         example = block_of(inputs, carry, shape)

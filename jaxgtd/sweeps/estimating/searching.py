@@ -51,8 +51,9 @@ class Pilot:
 
     def __init__(self, prober: Prober) -> None:
         self.steps = int(np.clip(_WORK / 8 / RUNS / prober.cost, _SETTLING, 2**15))
-        self.early = prober.advance(prober.start, _EARLY)[0]
-        self.last = prober.advance(self.early, self.steps - _EARLY)[0]
+        self.early, first = prober.advance(prober.start, _EARLY)
+        self.last, second = prober.advance(self.early, self.steps - _EARLY)
+        self.updates = np.nan_to_num([first, second]).reshape(-1, first.shape[-1])
         if not (abs(self.last.numbers) < 1e30).all():
             raise Unavailable(f"some trial runs were not finite after {self.steps:,} steps.")
 
@@ -96,12 +97,14 @@ class Search:
         units = np.sqrt(np.mean(np.concatenate([first, before, after]) ** 2, axis=(0, 1)))
         units[units == 0] = 1
         still = _spanning(np.vstack(after - before) / units, precision ** (2 / 3))[1]
-        moved = _spanning(np.vstack(before - first) / units @ still.T, precision**0.5)[0]
+        still = np.linalg.qr((still / units).T)[0].T
+        updates = pilot.updates @ still.T
+        moved = _spanning(updates, precision ** (2 / 3) * norm(updates) / len(updates) ** 0.5)[0]
         if not len(moved):
             raise Unavailable("nothing in the state moves in proportion to the step size.")
         if len(moved) > _MOST_SLOW:
             raise Unavailable(f"{len(moved)} numbers are learnt, over the limit of {_MOST_SLOW}.")
-        return np.linalg.qr((moved @ still / units).T)[0].T
+        return moved @ still
 
     def _settled(self, points: Floats, count: int) -> tuple[Runs, Floats]:
         """Return `count` frozen runs at each point, and the points that they really hold."""

@@ -78,7 +78,7 @@ class Predictions:
     def _estimate(self, cell: Cell, reason: Unavailable) -> Model:
         """Return an estimated model, where there is this reason for no exact one."""
         if not self._threads:
-            raise Unavailable(f'{reason} With predictions = "estimated", it may be estimated.')
+            raise Unavailable(f'{reason} To estimate it, set predictions = "estimated".')
         try:
             if cell.experiment not in self._estimated and len(self._estimated) == _MOST_ESTIMATED:
                 raise Unavailable(f"only {_MOST_ESTIMATED} experiments of a sweep are.")
