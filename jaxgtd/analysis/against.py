@@ -69,7 +69,8 @@ def _with_steps(errors: Errors, steps: ArrayLike | None) -> xr.DataArray:
     return as_errors(errors, steps)
 
 
-def _quantity(errors: xr.DataArray, against: Against) -> xr.DataArray:
+def quantity_of(errors: xr.DataArray, against: Against, name: str = "against") -> xr.DataArray:
+    """Return a coordinate by its name, or an array, over the cells."""
     if isinstance(against, str):
         known = [str(k) for k, v in errors.coords.items() if v.ndim and k != "seed"]
         if against in errors.coords and not errors[against].ndim:
@@ -78,17 +79,17 @@ def _quantity(errors: xr.DataArray, against: Against) -> xr.DataArray:
             raise InputError(f'errors has no coordinate "{against}". {suggestion(against, known)}')
         against = errors[against]
     elif not isinstance(against, xr.DataArray):
-        values = as_numbers(against, "against")
+        values = as_numbers(against, name)
         axes = [axis for axis in axes_of(errors) if values.shape == (errors.sizes[axis],)]
         if len(axes) != 1:
             raise InputError(
-                f"against has shape {values.shape}, which must fit exactly one axis of errors, "
+                f"{name} has shape {values.shape}, which must fit exactly one axis of errors, "
                 f"whose sizes are {dict(errors.sizes)}. Give a name or a DataArray."
             )
         against = xr.DataArray(values, dims=axes)
     if against.dtype.kind not in "fiu" or not against.ndim:
-        raise InputError(f"{against.name or 'against'} must be numbers that vary across the cells.")
-    return per_cell(against, errors, "against")
+        raise InputError(f"{against.name or name} must be numbers that vary across the cells.")
+    return per_cell(against, errors, name)
 
 
 def _joined_settings(cells: list[Labels], values: list[float]) -> set[str]:
@@ -127,7 +128,7 @@ def lines_of(
 ) -> Lines:
     """Return a line for each combination of the settings that `against` does not depend on."""
     errors = at_quantile(_with_steps(errors, steps), quantile)
-    quantity = _quantity(errors, against)
+    quantity = quantity_of(errors, against)
     name, last = str(quantity.name or "the quantity"), errors.sizes["step"] - 1
     checkpoints = range(last + 1) if quantity.dims == ("step",) else [last]
     dims = [str(dim) for dim in quantity.dims if dim != "step"]

@@ -142,6 +142,10 @@ def plot(
     select: Select = None,
     metric: Annotated[list[str] | None, _option("NAME", "By default all. Repeatable.")] = None,
     against: Against = None,
+    log: Annotated[str | None, _option("x|y|both|none", "The logarithmic axes.")] = None,
+    samples_per_step: Annotated[
+        str | None, _option("NAME", "Draw against samples, given the axis of batch sizes.")
+    ] = None,
     out: Annotated[Path | None, _option("DIR", "By default beside the result.")] = None,
 ) -> None:
     """Draw a result's figures again."""
@@ -149,7 +153,13 @@ def plot(
 
     result, labels = results.open_selected(folder, select), results.pairs("--label", label)
     out = out or (folder if folder.is_dir() else folder.parent)
-    options = {"format": format, "height": height, "metrics": metric, "against": against}
+    options: dict[str, object] = {
+        "format": format,
+        "height": height,
+        "metrics": metric,
+        "against": against,
+    }
+    options |= {"log": log or True, "samples_per_step": samples_per_step}
     results.plot(result, out, width, labels=labels, **options)
 
 

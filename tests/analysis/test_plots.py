@@ -1,6 +1,7 @@
 import matplotlib
 import numpy as np
 import pytest
+import xarray as xr
 from matplotlib.figure import Figure
 
 from jaxgtd.analysis.inputs import metrics_of
@@ -159,3 +160,54 @@ def test_awkward_results_are_drawn_inside_the_folder(tmp_path, values, steps, fo
 def test_an_unknown_format_is_refused(tmp_path):
     with pytest.raises(InputError, match='Did you mean "png"'):
         save_figures(grid_result(4), tmp_path, format="pgn")
+
+
+def over_time(values, name="squared_error", **attributes):
+    steps = np.geomspace(1, 1e4, len(values))
+    runs = np.outer([0.9, 1.1], values)
+    return xr.DataArray(runs, {"step": steps}, ("seed", "step"), name, attributes)
+
+
+@pytest.mark.parametrize(
+    ("floor", "is_shown"),
+    [
+        ([1e-14, 2e-14, 1e-14], False),
+        ([1e-9] * 3, False),
+        ([1e-9, 2e-9, 1e-9], True),
+        ([1e-14, 1e-16, 1e-18], True),
+    ],
+)
+def test_an_error_axis_stops_above_rounding_but_not_above_a_real_floor(floor, is_shown):
+    low = plot_curves(over_time([1, 1e-3, 1e-6, *floor])).get_ylim()[0]
+    assert (low < min(floor)) == is_shown and low < 1e-6
+
+
+def test_only_an_error_gets_a_logarithmic_axis_unless_one_is_asked_for():
+    entropy, loss = (
+        over_time(x, "mine", has_direction=0) for x in ([3, 2, 2, 2], [3, 1, 0.1, 0.01])
+    )
+    assert [plot_curves(x).get_yscale() for x in (entropy, loss)] == ["linear", "log"]
+    for log, expected in (("x", "log linear"), ("y", "linear log"), ("both", "log log")):
+        ax = plot_curves(entropy, log=log)
+        assert f"{ax.get_xscale()} {ax.get_yscale()}" == expected
+    with pytest.raises(InputError, match="log"):
+        plot_curves(entropy, log="z")
+
+
+def test_curves_are_drawn_against_samples():
+    errors = over_time([1, 0.1, 0.01]).expand_dims(batch=[1, 8])
+    ax = plot_curves(errors, samples_per_step="batch")
+    assert ax.get_xlabel() == "samples" and ax.lines[1].get_xdata().tolist() == [8, 800, 80_000]
+
+
+def test_a_narrow_figures_legend_takes_under_a_fifth_of_it():
+    errors = over_time([1, 0.1, 0.01]).expand_dims(hold=[0, 0.5], scale=[1, 3, 10, 30])
+    predicted = {
+        "predicted_squared_error": errors.mean("seed").where(errors.step < 1e3),
+        "asymptotic_squared_error": errors.mean("seed"),
+    }
+    sheets = Sheets(Names(), Size.of("column", None))
+    _, figure = next(sheets.of_result(errors.to_dataset().assign(predicted), ["squared_error"]))
+    figure.draw_without_rendering()
+    box = figure.legends[0].get_window_extent()
+    assert box.height < figure.bbox.height / 5 and box.width < figure.bbox.width

@@ -1,6 +1,7 @@
 """Figures at the size of a paper's column or page: their panels, legend, ticks and fonts."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,14 @@ from jaxgtd.values import choice, number
 WIDTHS = {"column": 3.25, "text": 5.5, "page": 6.75}
 FONT = 8  # points
 _LETTER = 0.56 * FONT / 72  # a letter's mean width, in inches
-_LEAST_PANEL = 1.5
+_LEAST_PANEL, _NARROW = 1.5, 4
+# How a narrow figure's legend shortens our own words.
+_BRIEFLY = {
+    "step-size |best (?=scale)": "",
+    "^exact prediction$": "exact",
+    "^predicted asymptote$": "asymptote",
+    r"^mean of (.* seeds), 95% band$": r"95%, \1",
+}
 _SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 # Many venues reject matplotlib's default, Type 3 fonts. Type 42 is TrueType.
 _SAVING: Any = {"pdf.fonttype": 42, "ps.fonttype": 42, "svg.hashsalt": "jaxgtd"}
@@ -106,8 +114,15 @@ def add_legend(figure: Figure, entries: Sequence[Artist], grow: bool = True) -> 
     if not entries:
         return
     width, height = figure.get_size_inches()
-    texts = [wrapped(str(entry.get_label()), int((width - 0.6) / _LETTER)) for entry in entries]
-    lengths = [_LETTER * max(map(len, text.split("\n"))) + 0.45 for text in texts]
+    labels, font, handle = [str(entry.get_label()) for entry in entries], FONT - 0.5, 2.2
+    if width < _NARROW:
+        font, handle = FONT - 1.5, 1.7
+        for long, short in _BRIEFLY.items():
+            labels = [re.sub(long, short, label) for label in labels]
+    letter = _LETTER * font / FONT
+    texts = [wrapped(label, int((width - 0.6) / letter)) for label in labels]
+    beside = (handle + 1.3) * font / 72  # the handle, and the space on either side of it
+    lengths = [letter * max(map(len, text.split("\n"))) + beside for text in texts]
 
     def needed(rows: int) -> float:
         return sum(max(lengths[first : first + rows]) for first in range(0, len(texts), rows))
@@ -115,12 +130,19 @@ def add_legend(figure: Figure, entries: Sequence[Artist], grow: bool = True) -> 
     rows = next((n for n in range(1, len(texts)) if needed(n) <= width - 0.1), len(texts))
     blanks = -len(texts) % rows  # matplotlib would otherwise even the columns out
     handles = [*entries, *[Line2D([], [], linestyle="none")] * blanks]
-    spacing = {"handlelength": 2.2, "columnspacing": 1.2, "handletextpad": 0.5, "labelspacing": 0.3}
+    spacing = {
+        "handlelength": handle,
+        "columnspacing": 0.9,
+        "handletextpad": 0.4,
+        "labelspacing": 0.2,
+    }
     place: Any = {"loc": "outside lower center", "ncols": len(handles) // rows, **spacing}
-    figure.legend(handles, [*texts, *[""] * blanks], frameon=False, fontsize=FONT - 0.5, **place)
+    figure.legend(
+        handles, [*texts, *[""] * blanks], frameon=False, fontsize=font, borderpad=0, **place
+    )
     if grow:
         lines = rows + sum(text.count("\n") for text in texts)
-        figure.set_size_inches(width, height + 0.14 * lines + 0.1)
+        figure.set_size_inches(width, height + 1.2 * font / 72 * lines + 0.05)
 
 
 def dress(ax: Axes, log_x: bool, log_y: bool) -> None:

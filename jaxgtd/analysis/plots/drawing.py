@@ -14,6 +14,7 @@ from jaxgtd.analysis.curves import Curve
 from jaxgtd.analysis.plots.canvas import FONT, dress, mark_log
 from jaxgtd.analysis.plots.styles import Styles, handle
 from jaxgtd.typing import Floats
+from jaxgtd.values import choice
 
 EXACT, ASYMPTOTE, FIT = "exact prediction", "predicted asymptote", "fitted power law"
 GEOMETRIC = "fitted contraction"
@@ -32,16 +33,34 @@ class Frame(NamedTuple):
     points: bool = False  # mark every x: each is a setting, not a moment of one run
     level: float | None = None  # a horizontal line to compare with
     reward: bool = False  # a curve that climbs is then no blow-up
+    rounding: float = 0.0  # a floor this far below the top is float32's or float64's, not the run's
+
+    def with_logs(self, log: bool | str) -> "Frame":
+        """Keep the scales that suit, or with `log` false have none, or have those that it names."""
+        if log is True:
+            return self
+        axes = choice("log", log or "none", ("x", "y", "both", "none"))
+        return self._replace(log_x=axes in ("x", "both"), log_y=axes in ("y", "both"))
+
+
+def _rounding_level(means: Sequence[Floats], share: float) -> float:
+    """Return the highest level at which a curve has come to rest in rounding noise, or 0."""
+    top, levels = max(mean[0] for mean in means), [0.0]
+    for end in (mean[-3:] for mean in means if len(mean) > 3):
+        # Runs whose small steps all round to nothing stand quite still, and further up.
+        if end[-1] > end[0] / 1.2 and end.max() < top * (share if np.ptp(end) else share**0.6):
+            levels.append(end.max())
+    return max(levels)
 
 
 def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
     """Return limits that hold every curve, except the top of one that blows up."""
 
-    def above_rounding(curve: Curve, y: Floats) -> Floats:
+    def drawable(curve: Curve, y: Floats) -> Floats:
         keep = (np.abs(y) < HUGE) & ((curve.x > 0) | (not frame.log_x))
         return y[keep & ((y > 0) | (not frame.log_y))]
 
-    means = [(mean, curve) for curve in curves if len(mean := above_rounding(curve, curve.mean))]
+    means = [(mean, curve) for curve in curves if len(mean := drawable(curve, curve.mean))]
     if not means:
         return (0.1, 10.0) if frame.log_y else (0.0, 1.0)
     values = np.concatenate([mean for mean, _ in means])
@@ -59,15 +78,18 @@ def y_limits(curves: Sequence[Curve], frame: Frame) -> tuple[float, float]:
             high = max(1.5 * usual, values[values <= 3 * usual].max())
     for curve in curves:
         for name, overlay in curve.overlays.items():
-            if len(shown := above_rounding(curve, overlay)):
+            if len(shown := drawable(curve, overlay)):
                 low = min(low, max(shown[-1], values.min() / 30))
                 high = max(high, shown.min() * (1 if name in _OWN else 10))
     if frame.level is not None:
         low, high = min(low, frame.level / 1.2), max(high, frame.level * 1.2)
     if frame.log_y:
-        low = max(low, high * 1e-20)
+        low, noise = max(low, high * 1e-20), _rounding_level([m for m, _ in means], frame.rounding)
         margin = max((high / low) ** 0.06, 1.1)
-        return low / margin, high * margin
+        return max(low / margin, 3 * noise), high * margin
+    if frame.reward:  # its bands are often wide
+        ends = np.concatenate([drawable(curve, end) for curve in curves for end in curve.band])
+        low, high = np.clip([ends.min(), ends.max()], 2 * low - high, 2 * high - low)
     margin = 0.07 * ((high - low) or abs(high) or 1.0)
     return low - margin, high + margin
 

@@ -14,7 +14,7 @@ from matplotlib.artist import Artist
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
-from jaxgtd.analysis.against import lines_of
+from jaxgtd.analysis.against import lines_of, quantity_of
 from jaxgtd.analysis.cells import (
     SCALES,
     at,
@@ -41,6 +41,7 @@ from jaxgtd.analysis.inputs import (
     ReferenceLike,
     as_errors,
     by_episode,
+    has_direction,
     is_reward,
     steps_of,
 )
@@ -51,6 +52,7 @@ from jaxgtd.analysis.plots.styles import Styles, handle, split_into_panels, spre
 from jaxgtd.analysis.rates import fit_line
 from jaxgtd.analysis.references import predicted_parts, reference_along
 from jaxgtd.analysis.sample import mean_interval
+from jaxgtd.errors import InputError
 from jaxgtd.outputs import sweep_outputs, writing
 from jaxgtd.values import choice
 
@@ -62,6 +64,8 @@ _FORMATS: dict[str, dict[str, Any]] = {
 }
 _COMPARISONS = ("ratio_to_prediction", "sensitivity", "learning_curves", "heat_map")
 _MOST_PANELS, _MOST_CURVES = 24, 100  # in a figure, and in a panel
+_ROUNDING = 3e-6  # of a distance, as a share of its start. Most errors are squares of one.
+_ROOTS = ("max_error", "rmspbe", "value_error", "estimation_error")
 
 
 def save_figures(
@@ -75,6 +79,8 @@ def save_figures(
     select: Mapping[str, object] | None = None,
     metrics: Sequence[str] | None = None,
     against: Against = None,
+    log: bool | str = True,
+    samples_per_step: Against = None,
 ) -> list[Path]:
     """Save the figures that suit a result, and return their paths.
 
@@ -91,9 +97,10 @@ def save_figures(
         select: The cells to draw, as a value or a list of them for each setting.
         metrics: The metrics to draw; by default all.
         against: Draw instead each metric's last value against this quantity, as in `fit_rate`.
+        log: As for `plot_curves`, and so is `samples_per_step`.
     """
     format, folder = choice("format", format, _FORMATS), Path(folder).expanduser()
-    sheets = Sheets(Names(labels), canvas.Size.of(width, height))
+    sheets = Sheets(Names(labels), canvas.Size.of(width, height), log, samples_per_step)
     result = selected(in_order(result), select or {})
     names = chosen_metrics(result, metrics)
     if against is None:
@@ -131,11 +138,34 @@ def _evenly_spaced(steps: np.ndarray) -> bool:
     return len(gaps) > 1 and bool(np.allclose(gaps, gaps[0]))
 
 
+def _acts_as_error(curve: Curve) -> bool:
+    """Say whether a metric that does not say what it is falls far, or blows up."""
+    known = curve.mean[curve.mean > 0]
+    return bool(known.size) and (known[-1] < known.max() / 30 or known[-1] > 1e4 * known[0])
+
+
 def frame_over_time(errors: xr.DataArray, curves: Sequence[Curve], names: Names) -> Frame:
-    steps, reward, episodes = steps_of(errors), is_reward(errors), by_episode(errors)
-    log_x = bool(steps.any()) and not episodes and not (reward and _evenly_spaced(steps))
+    steps, episodes = steps_of(errors), by_episode(errors)
+    is_error = not is_reward(errors) and (has_direction(errors) or any(map(_acts_as_error, curves)))
+    log_x = bool(steps.any()) and not episodes and (is_error or not _evenly_spaced(steps))
     x, y = names.quantity("episode" if episodes else "step"), names.quantity(errors.name or "error")
-    return Frame(x, y, log_x, not reward and is_logarithmic(curves), reward=reward)
+    rounding = _ROUNDING if errors.name in _ROOTS else _ROUNDING**2
+    log_y = is_error and is_logarithmic(curves)
+    return Frame(x, y, log_x, log_y, reward=not is_error, rounding=rounding)
+
+
+def by_samples(
+    errors: xr.DataArray, curves: list[Curve], frame: Frame, per_step: Against
+) -> tuple[list[Curve], Frame]:
+    """Put samples in place of steps, given how many each cell takes in a step, if that is given."""
+    if per_step is None or by_episode(errors):
+        return curves, frame
+    sizes = quantity_of(errors, per_step, "samples_per_step")
+    if "step" in sizes.dims or not (sizes.fillna(1) > 0).all():
+        raise InputError("samples_per_step must be a positive number for each cell.")
+    # A case that has no such setting takes one sample.
+    scaled = [replace(c, x=c.x * np.nan_to_num(at(sizes, c.index), nan=1)) for c in curves]
+    return scaled, frame._replace(x_label="samples")
 
 
 def power_laws(
@@ -212,6 +242,8 @@ class Sheets:
 
     names: Names
     size: canvas.Size
+    log: bool | str = True
+    samples_per_step: Against = None
 
     def against(self, result: xr.Dataset, metrics: list[str], quantity: Against) -> Named:
         name = quantity.name if isinstance(quantity, xr.DataArray | pd.Series) else quantity
@@ -222,15 +254,17 @@ class Sheets:
                 yield f"{metric}_against_{name}", self._curves(curves, frame, result.sizes["seed"])
 
     def of_result(self, result: xr.Dataset, metrics: list[str]) -> Named:
-        errors, seeds = {name: as_errors(result[name]) for name in metrics}, result.sizes["seed"]
+        errors = {name: as_errors(result[name]) for name in metrics}
         found = {name: curves for name in metrics if (curves := _curves(result, errors[name]))}
         frames = {name: frame_over_time(errors[name], found[name], self.names) for name in found}
         for name, curves in found.items():
-            yield name, self._curves(curves, frames[name], seeds)
+            yield name, self._over_time(errors[name], curves, frames[name])
         if ratios := [ratio for curve in found.get("squared_error", []) for ratio in _ratio(curve)]:
             label = "error / prediction"
-            frame = frames["squared_error"]._replace(y_label=label, log_y=True, level=1.0)
-            yield "ratio_to_prediction", self._curves(ratios, frame, seeds)
+            frame = frames["squared_error"]._replace(
+                y_label=label, log_y=True, level=1.0, rounding=0
+            )
+            yield "ratio_to_prediction", self._over_time(errors["squared_error"], ratios, frame)
         if leading := max(found, key=lambda name: len(found[name]), default=None):
             yield from self._comparisons(errors[leading], found[leading], frames[leading])
 
@@ -252,10 +286,12 @@ class Sheets:
             over = Frame(x_label, score, positive, log_y, points=True, reward=frame.reward)
             yield "sensitivity", self._curves(lines, over, seeds)
         if ("case" in values or "algorithm" in values) and (swept or even):
-            best = [best_of(group, criterion, frame.reward) for _, group in grouped(curves, scale)]
+            best = [
+                best_of(group, criterion, is_reward(errors)) for _, group in grouped(curves, scale)
+            ]
             linear = frame._replace(log_x=not even, log_y=log and not even)
             chosen = [self._chosen(curve, scale) for curve in best]
-            yield "learning_curves", self._curves(chosen, linear, seeds)
+            yield "learning_curves", self._over_time(errors, chosen, linear)
         if len(numeric) > 1:
             x, y = sorted(numeric, key=lambda name: (name not in SCALES, -len(values[name])))[:2]
             cells = [curve for curve in curves if x in curve.labels and y in curve.labels]
@@ -266,7 +302,12 @@ class Sheets:
         note = f"best scale = {show(curve.labels[scale])}" if scale in curve.labels else ""
         return replace(curve, labels=without(curve.labels, scale), overlays={}, note=note)
 
+    def _over_time(self, errors: xr.DataArray, curves: list[Curve], frame: Frame) -> Figure:
+        curves, frame = by_samples(errors, curves, frame, self.samples_per_step)
+        return self._curves(curves, frame, errors.sizes["seed"])
+
     def _curves(self, curves: list[Curve], frame: Frame, seeds: int) -> Figure:
+        frame = frame.with_logs(self.log)
         groups, apart = split_into_panels(curves)
         groups = spread(groups, _MOST_PANELS)
         groups = [(labels, spread(group, _MOST_CURVES)) for labels, group in groups]

@@ -24,7 +24,6 @@ from jaxgtd.analysis.curves import (
     check_criterion,
     curves_of,
     grouped,
-    is_logarithmic,
     sensitivity_curves,
     values_of,
 )
@@ -39,7 +38,7 @@ from jaxgtd.analysis.inputs import (
 )
 from jaxgtd.analysis.plots import canvas, drawing, heat_maps
 from jaxgtd.analysis.plots.drawing import EXACT, GEOMETRIC, Frame
-from jaxgtd.analysis.plots.figures import frame_over_time, power_laws, with_prediction
+from jaxgtd.analysis.plots.figures import by_samples, frame_over_time, power_laws, with_prediction
 from jaxgtd.analysis.plots.names import Names, literal
 from jaxgtd.analysis.plots.styles import COLOURS, Styles, handle
 from jaxgtd.analysis.references import as_reference, predicted_parts
@@ -77,7 +76,8 @@ def plot_curves(
     slopes: Sequence[float] = (),
     prediction: xr.Dataset | ReferenceLike | None = None,
     references: Mapping[str, ReferenceLike] | None = None,
-    log: bool = True,
+    log: bool | str = True,
+    samples_per_step: Against = None,
     against: Against = None,
     quantile: float | None = None,
     labels: Labelling = None,
@@ -93,7 +93,10 @@ def plot_curves(
             and an asymptote as dots, with its interval if it was estimated.
         references: Named curves to draw as they are, such as a bound. Each of them, and the exact
             mean, is a function of T, an array over the checkpoints or a `DataArray`.
-        log: Whether the axes are logarithmic. A metric that can be negative never is.
+        log: Which axes are logarithmic: "x", "y", "both" or "none". By default an error has both,
+            and any other metric a linear y.
+        samples_per_step: A coordinate such as "batch_size", or a `DataArray`. Curves are then drawn
+            against the samples taken, in place of the steps.
         against: Another quantity, as in `fit_rate`. The last errors are drawn with their power law.
         quantile: A level whose quantile over seeds is drawn in place of the mean.
         labels: Your own text for any metric, setting or value, such as {"gtd2": "Ours"}.
@@ -114,11 +117,12 @@ def plot_curves(
             found = quantiles(errors, number("quantile", quantile)).isel(level=0).to_dataarray()
             curves = [replace(curve, band=at(found, curve.index)) for curve in curves]
         frame = frame_over_time(errors, curves, names)
+        curves, frame = by_samples(errors, curves, frame, samples_per_step)
     else:
         curves, frame = power_laws(errors, against, names, steps, named, quantile)
     if quantile is not None:
         frame = frame._replace(y_label=f"{quantile:g} quantile of {frame.y_label}")
-    ax = _draw(ax, curves, frame if log else frame._replace(log_x=False, log_y=False), names, label)
+    ax = _draw(ax, curves, frame.with_logs(log), names, label)
     for exponent in exponents:
         _guide(ax, curves, number("slopes", exponent))
     return ax
@@ -171,7 +175,8 @@ def plot_ratio(
     references = as_reference(reference, errors)
     curves = [curve.over(at(references, curve.index)) for curve in _curves(errors)]
     frame = frame_over_time(errors, curves, names)
-    return _draw(ax, curves, frame._replace(y_label=f"{frame.y_label} / reference"), names, label)
+    frame = frame._replace(y_label=f"{frame.y_label} / reference", rounding=0)
+    return _draw(ax, curves, frame, names, label)
 
 
 @_in_plain_text
@@ -183,7 +188,7 @@ def plot_sensitivity(
     scales: ArrayLike | None = None,
     criterion: str = "final",
     label: str | None = None,
-    log: bool = True,
+    log: bool | str = True,
     labels: Labelling = None,
 ) -> Axes:
     """Draw the score against the step size.
@@ -198,9 +203,9 @@ def plot_sensitivity(
     lines = sensitivity_curves(curves, scale, criterion)
     score = names.score(errors.name or "error", criterion)
     log_x = all(line.x[0] > 0 for line in lines)
-    log_y = log and not reward and is_logarithmic(curves)
+    log_y = bool(log) and frame_over_time(errors, curves, names).log_y
     frame = Frame(names.quantity(scale), score, log_x, log_y, points=True, reward=reward)
-    return _draw(ax, lines, frame, names, label)
+    return _draw(ax, lines, frame.with_logs(log or True), names, label)
 
 
 @_in_plain_text
@@ -238,7 +243,7 @@ def plot_heat_map(
             f" others, such as {describe(groups[0][0])}."
         )
     ax = ax or _new_axes()
-    log = not is_reward(errors) and is_logarithmic(curves)
+    log = frame_over_time(errors, curves, names).log_y
     scale = heat_maps.colour_scale(curves, criterion, log)
     heat_maps.draw_heat(ax, curves, {x: values[x], y: values[y]}, criterion, scale, names)
     ax.set(xlabel=names.quantity(x), ylabel=names.quantity(y))
