@@ -1,13 +1,12 @@
 """The common functions in float64, good to a few units in the last place."""
 
-import functools
 import math
 from fractions import Fraction
 
 import numpy as np
-from scipy import special
 
 from jaxgtd.engines.fused.graph import DOUBLE, LONG, Node, where
+from jaxgtd.engines.fused.maths import coefficients
 from jaxgtd.engines.fused.maths.series import (
     Pair,
     clip,
@@ -16,7 +15,6 @@ from jaxgtd.engines.fused.maths.series import (
     log_edges,
     multiply_add,
     polynomial,
-    precise_fit,
     seldom,
     signed_power,
 )
@@ -163,26 +161,14 @@ def cos(x: Node) -> Node:
     return _wave(x, 1)
 
 
-def _erf_inv_ratio(centre: float, exponent: int, shifted: float) -> float:
-    """Return erf⁻¹(x)/x where −ln(1 − x²) is (centre + shifted)^exponent (Giles, 2011)."""
-    depth = (centre + shifted) ** exponent
-    x = math.sqrt(-math.expm1(-depth))
-    return (special.erfinv(x) if x < 0.5 else special.erfcinv(math.exp(-depth) / (1 + x))) / x
-
-
-_CENTRE = functools.partial(_erf_inv_ratio, 3.125, 1)
-_NEAR_TAIL = functools.partial(_erf_inv_ratio, 3.25, 2)
-_FAR_TAIL = functools.partial(_erf_inv_ratio, 5.0, 2)
-
-
 def _erf_inv_tail(depth: Node) -> Node:
     root = depth.apply("sqrt")
-    near = polynomial(root - 3.25, precise_fit(_NEAR_TAIL, -0.75, 0.75, 19))
-    far = polynomial(root - 5, precise_fit(_FAR_TAIL, -1, 1.01, 17))
+    near = polynomial(root - 3.25, coefficients.NEAR_TAIL)
+    far = polynomial(root - 5, coefficients.FAR_TAIL)
     return where(root < 4, near, where(root.equals(math.inf), math.inf, far))
 
 
 def erf_inv(x: Node) -> Node:
     depth = -log((1 - x) * (1 + x))
-    centre = polynomial(depth - 3.125, precise_fit(_CENTRE, -3.125, 3.125, 23))
+    centre = polynomial(depth - 3.125, coefficients.CENTRE)
     return x * seldom(depth > 6.25, centre, _erf_inv_tail, depth)

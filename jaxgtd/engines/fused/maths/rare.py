@@ -2,17 +2,14 @@
 
 import math
 
-from scipy import special
-
 from jaxgtd.engines.fused.graph import DOUBLE, LONG, Node, where
-from jaxgtd.engines.fused.maths import double
+from jaxgtd.engines.fused.maths import coefficients, double
 from jaxgtd.engines.fused.maths.series import (
     clip,
     exact_product,
     log1p,
     multiply_add,
     polynomial,
-    precise_fit,
     seldom,
 )
 
@@ -85,16 +82,10 @@ def _small_erf(x: Node) -> Node:
     return x * polynomial(x * x, [2 / math.sqrt(math.pi) * term for term in terms])
 
 
-def _scaled_erfc(ratio: float) -> float:
-    """Return (1 + 2x)·exp(x²)·erfc x where (x − 4)/(x + 4) is `ratio`, in which it is smooth."""
-    x = 4 * (1 + ratio) / (1 - ratio)
-    return (1 + 2 * x) * special.erfcx(x)
-
-
 def _large_erfc(x: Node) -> Node:
     x = clip(x, 0.5, 28)
     square, low = exact_product(x, x)
-    scaled = polynomial((x - 4) / (x + 4), precise_fit(_scaled_erfc, -7 / 9, 0.75, 21))
+    scaled = polynomial((x - 4) / (x + 4), coefficients.ERFC)
     return double.exp(-square) * ((scaled - scaled * low) / (1 + 2 * x))
 
 

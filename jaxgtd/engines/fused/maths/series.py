@@ -1,34 +1,12 @@
 """What the functions of both widths are made of: polynomials, and a few exact steps."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
-from numpy.polynomial.chebyshev import chebpts1
 
 from jaxgtd.engines.fused.graph import Node, where
 
 Pair = tuple[Node, Node]  # a rounded number, and what rounding took from it
-
-
-@functools.cache
-def fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
-    """Return the coefficients that interpolate at Chebyshev points: nearly the best fit."""
-    fitted = Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
-    return list(fitted.convert(kind=Polynomial).coef)
-
-
-@functools.cache
-def precise_fit(
-    function: Callable[[float], float], low: float, high: float, degree: int
-) -> list[float]:
-    """Return a fit to float64's last bits: many points average out the function's own rounding."""
-    points = low + (high - low) * (1 + chebpts1(20 * degree)) / 2
-    values, fitted = np.vectorize(function)(points), Polynomial([0.0])
-    for _ in range(2):  # the second pass fits what the first left
-        fitted += Chebyshev.fit(points, values - fitted(points), degree).convert(kind=Polynomial)
-    return list(fitted.coef)
 
 
 def polynomial(x: Node, coefficients: Sequence[float]) -> Node:

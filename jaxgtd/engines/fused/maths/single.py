@@ -1,20 +1,12 @@
 """The common functions in float32, good to a few units in the last place."""
 
 import math
-from statistics import NormalDist
 
 import numpy as np
 
 from jaxgtd.engines.fused.graph import DOUBLE, FLOAT, INT, Node, where
-from jaxgtd.engines.fused.maths import double
-from jaxgtd.engines.fused.maths.series import (
-    clip,
-    fit,
-    log_edges,
-    polynomial,
-    seldom,
-    signed_power,
-)
+from jaxgtd.engines.fused.maths import coefficients, double
+from jaxgtd.engines.fused.maths.series import clip, log_edges, polynomial, seldom, signed_power
 
 _LN2 = math.log(2)
 _ROOT_HALF_BITS = int(np.float32(0.5**0.5).view(np.int32))
@@ -36,22 +28,18 @@ def _two_to(whole: Node) -> Node:
     return ((whole + (2**23 + 127)).bits(INT) << 23).bits(FLOAT)
 
 
-def _expm1_ratio(x: float) -> float:
-    return math.expm1(x) / x if x else 1.0
-
-
 def exp(x: Node) -> Node:
     x = clip(x, -87.9, 89.0)
     whole = (x * (1 / _LN2)).apply("floor")
     rest = _less_multiple(x, whole, _LN2, 2)
-    return polynomial(rest, [1, *fit(_expm1_ratio, 0, _LN2, 5)]) * _two_to(whole)
+    return polynomial(rest, [1, *coefficients.EXPM1]) * _two_to(whole)
 
 
 def exp2(x: Node) -> Node:
     """Return 2ˣ in float32. `x` may be a float64, for the sake of `power`."""
     x = clip(x, -127, 128)
     whole = x.apply("floor")
-    series = [1, *fit(_expm1_ratio, 0, _LN2, 7 if x.kind == DOUBLE else 5)]
+    series = [1, *(coefficients.WIDE_EXPM1 if x.kind == DOUBLE else coefficients.EXPM1)]
     return polynomial((x - whole) * _LN2, series).to(FLOAT) * _two_to(whole.to(FLOAT))
 
 
@@ -117,22 +105,8 @@ def cos(x: Node) -> Node:
     return _wave(x, 1)
 
 
-def _erf_inv_ratio(depth: float) -> float:
-    """Return erf⁻¹(x)/x where −ln(1 − x²) is `depth`, in which it is smooth (Giles, 2011)."""
-    x = math.sqrt(-math.expm1(-depth))
-    return -NormalDist().inv_cdf((1 - x) / 2) / (x * math.sqrt(2))
-
-
-def _erf_inv_centre(shifted: float) -> float:
-    return _erf_inv_ratio(shifted + 2.5)
-
-
-def _erf_inv_tail(shifted: float) -> float:
-    return _erf_inv_ratio((shifted + 3) ** 2)
-
-
 def erf_inv(x: Node) -> Node:
     depth = -log((1 - x) * (1 + x))
-    centre = polynomial(depth - 2.5, fit(_erf_inv_centre, -2.5, 2.5, 9))
-    tail = polynomial(depth.apply("sqrt") - 3, fit(_erf_inv_tail, 5**0.5 - 3, 1.05, 10))
+    centre = polynomial(depth - 2.5, coefficients.SINGLE_CENTRE)
+    tail = polynomial(depth.apply("sqrt") - 3, coefficients.SINGLE_TAIL)
     return x * where(abs(x).equals(1), math.inf, where(depth < 5, centre, tail))
