@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import time
 import warnings
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -14,6 +15,7 @@ from jaxgtd.errors import InputError, SweepWarning, printable
 FORMAT_VERSION = 1
 PARTIAL = ".jaxgtd-partial"
 _LIST = ".jaxgtd-files"
+_IN_USE = (5, 32)  # Windows' errors on replacing an open file, and on moving or removing one
 
 
 def checksum(path: Path, length: int | None = None) -> str:
@@ -33,6 +35,12 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("r+b") as file:  # Windows flushes only a file that is open for writing
             os.fsync(file.fileno())
+        # Windows refuses while a virus scanner or another shard is reading either file.
+        for pause in (0.01, 0.1, 1):
+            with suppress(PermissionError):
+                partial.replace(path)
+                return
+            time.sleep(pause)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -44,6 +52,8 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
+        if getattr(error, "winerror", None) in _IN_USE:
+            cause += f". Another program may have {error.filename2 or error.filename} open"
         raise InputError(
             f"{folder}: cannot be written: {cause}. Mend that and run the same command: what was "
             "saved is kept."

@@ -3,7 +3,9 @@
 import itertools
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 from jaxgtd.engines import jax_state
 from jaxgtd.engines.program import Block, Carry, Engine, Inputs
 from jaxgtd.typing import PyTree
+
+Item = TypeVar("Item")
 
 _SPAN_SECONDS = 0.1
 _FIRST_SPAN_WORK = 2**22
@@ -31,6 +35,31 @@ class Pace:
         if end <= stop or affordable > self._span:
             self._span = int(min(affordable, 8 * max(self._span, steps)))
         return steps
+
+
+def on_threads(
+    work: Callable[[Item, threading.Event], None], items: Iterable[Item], threads: int
+) -> None:
+    """Call `work` on each item. Ctrl-C or an error sets its event, and waits for it to return."""
+    queue, taking, stop = iter(items), threading.Lock(), threading.Event()
+
+    def serve() -> None:
+        while not stop.is_set():
+            with taking:
+                item = next(queue, None)
+            if item is None:
+                return
+            work(item, stop)
+
+    with ThreadPoolExecutor(threads, "jaxgtd") as pool:
+        try:
+            running = {pool.submit(serve) for _ in range(threads)}
+            while running:  # on Windows, Ctrl-C is heard only between waits
+                ended, running = wait(running, _SPAN_SECONDS, FIRST_EXCEPTION)
+                for future in ended:
+                    future.result()
+        finally:
+            stop.set()
 
 
 def block_of(
@@ -54,9 +83,9 @@ def advance_grid(
 ) -> Carry:
     """Return a grid of NumPy arrays after the steps in `span`. `shape` is the engine's block."""
     result = jax.tree.map(lambda leaf: np.empty(leaf.shape, leaf.dtype), carry)
-    flags, stop = (jax_state.flags(), jax.enable_x64.value), threading.Event()
+    flags = jax_state.flags(), jax.enable_x64.value
 
-    def finish(corner: tuple[int, int]) -> None:
+    def finish(corner: tuple[int, int], stop: threading.Event) -> None:
         given, t = block_of(inputs, carry, shape, corner), span.start
         pace = Pace(1 + sum(min(x.size, 4096 * shape[1]) for x in jax.tree.leaves(given[1])))
         with jax_state.with_flags(*flags):
@@ -69,10 +98,6 @@ def advance_grid(
             for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(parts), strict=True):
                 whole[index] = part[tuple(map(slice, whole[index].shape))]
 
-    starts = (range(0, count, size) for count, size in zip(inputs.shape, shape, strict=True))
-    with ThreadPoolExecutor(threads, "jaxgtd") as pool:
-        try:
-            list(pool.map(finish, itertools.product(*starts)))
-        finally:
-            stop.set()
+    down, across = (range(0, count, size) for count, size in zip(inputs.shape, shape, strict=True))
+    on_threads(finish, itertools.product(down, across), threads)
     return result

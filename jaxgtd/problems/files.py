@@ -43,7 +43,10 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         except UnicodeError:
             raise InputError("is not UTF-8 text. Save it as UTF-8.") from None
         except _MALFORMED as error:
-            raise InputError(f"is not valid {kind}: {error}.") from None
+            text = f"is not valid {kind}: {error}."
+            if kind == "TOML" and ("Unescaped" in text or "Invalid hex" in text):
+                text += " A path with backslashes needs single quotes."
+            raise InputError(text) from None
 
 
 def _read_npy(file: IO[bytes]) -> np.ndarray:

@@ -3,6 +3,7 @@
 Nothing is written until `execute` has claimed the folder.
 """
 
+import sys
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -38,6 +39,7 @@ from jaxgtd.sweeps.planning.plan import (
     worded,
 )
 from jaxgtd.sweeps.planning.recording import choose_recording
+from jaxgtd.sweeps.storage.result_file import close_readers
 from jaxgtd.values import choice
 
 Workers = LocalWorkers | Cluster
@@ -123,6 +125,8 @@ def execute(
         if folder is not None:
             record = work.record()
             record_lock = held.enter_context(folder.claimed(options.shard))
+            if sys.platform == "win32":  # where an open file cannot be replaced
+                close_readers(folder.path)
             with record_lock:
                 if options.fresh:
                     folder.clear()

@@ -63,6 +63,7 @@ _FORMATS: dict[str, dict[str, Any]] = {
     "svg": {"metadata": {"Date": None}},
 }
 _COMPARISONS = ("ratio_to_prediction", "sensitivity", "learning_curves", "heat_map")
+_WINDOWS_DEVICE = re.compile(r"aux|con|nul|prn|(com|lpt)\d", re.I)  # whatever the suffix
 _MOST_PANELS, _MOST_CURVES = 24, 100  # in a figure, and in a panel
 _ROUNDING = 3e-6  # of a distance, as a share of its start. Most errors are squares of one.
 _ROOTS = ("max_error", "rmspbe", "value_error", "estimation_error")
@@ -121,7 +122,7 @@ def _file_names(titles: Iterable[str], format: str) -> list[str]:
     names: dict[str, str] = {}
     for title in titles:
         stem = re.sub(r"[^\w-]", "_", title)[:60]
-        while stem.casefold() in names:
+        while stem.casefold() in names or _WINDOWS_DEVICE.fullmatch(stem):
             stem += "_"
         names[stem.casefold()] = f"{stem}.{format}"
     return list(names.values())

@@ -129,4 +129,4 @@ def segment(
 ) -> Piece:
     """Carry a block on until it is time to save it."""
     due = time.monotonic() + SAVE_SECONDS
-    return advance(group, job, piece, device, lambda steps: report(steps) or time.monotonic() > due)
+    return advance(group, job, piece, device, lambda made: report(made) or time.monotonic() >= due)

@@ -8,6 +8,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxgtd.errors import InputError
@@ -57,7 +58,8 @@ def _prepared(sweep: RemoteSweep, address: str) -> tuple[list[Group], DevicePool
         if sweep.token not in _planned:
             # A worker that joined later has no rank, so chance spreads those over the GPUs.
             pool = DevicePool(find_devices(sweep.device), sweep.ranks.get(address, os.getpid()))
-            plan = make_plan(read_description(*cloudpickle.loads(sweep.description)), sweep.dense)
+            given, origin, folder = cloudpickle.loads(sweep.description)
+            plan = make_plan(read_description(given, origin, Path(folder)), sweep.dense)
             groups = find_groups(plan, recording := choose_recording(plan))
             found = difference(sweep.identity, identity(plan, recording))
             if not found and environment() != sweep.environment:
@@ -128,8 +130,8 @@ class Cluster:
         from distributed.comm import get_address_host
 
         plan, groups, given = checked.plan, checked.groups, checked.plan.description
-        try:
-            description = cloudpickle.dumps((given.given, given.origin, given.folder))
+        try:  # a Path from Windows cannot be unpickled on Linux
+            description = cloudpickle.dumps((given.given, given.origin, given.folder.as_posix()))
         except Exception as error:  # as above
             raise InputError(
                 f"the sweep holds an object that cannot be sent to a worker: {error}"

@@ -2,10 +2,8 @@
 
 import threading
 from collections.abc import Iterable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 
-import jax
-
+from jaxgtd.engines.running import on_threads
 from jaxgtd.sweeps.execution.advancing import advance, segment
 from jaxgtd.sweeps.execution.devices import DevicePool
 from jaxgtd.sweeps.execution.stores import ResultStore
@@ -31,35 +29,19 @@ class LocalWorkers:
 
     def run(self, jobs: Iterable[Job], store: ResultStore) -> None:
         """Finish every job. On Ctrl-C or an error, each thread first hands in what it has."""
-        queue, taking, stop = iter(jobs), threading.Lock(), threading.Event()
 
-        def finish(job: Job, device: jax.Device) -> None:
+        def finish(job: Job, stop: threading.Event) -> None:
             def report(steps: int) -> bool:
                 store.progress.advanced(job, steps)
                 return stop.is_set()
 
-            group, piece = self._groups[job.seed_range.group], store.fetch(job)
-            while not stop.is_set() and not (piece and piece.covers(job.checkpoints)):
-                if store.saves_state:
-                    piece = segment(group, job, piece, device, report)
-                else:
-                    piece = advance(group, job, piece, device, report, with_state=False)
-                store.keep(job, piece)
+            with self._pool.borrowed() as device:
+                group, piece = self._groups[job.seed_range.group], store.fetch(job)
+                while not stop.is_set() and not (piece and piece.covers(job.checkpoints)):
+                    if store.saves_state:
+                        piece = segment(group, job, piece, device, report)
+                    else:
+                        piece = advance(group, job, piece, device, report, with_state=False)
+                    store.keep(job, piece)
 
-        def serve() -> None:
-            while not stop.is_set():
-                with taking:
-                    job = next(queue, None)
-                if job is None:
-                    return
-                with self._pool.borrowed() as device:
-                    finish(job, device)
-
-        with ThreadPoolExecutor(self._threads, "jaxgtd") as pool:
-            try:
-                futures = [pool.submit(serve) for _ in range(self._threads)]
-                wait(futures, return_when=FIRST_EXCEPTION)
-            finally:
-                stop.set()
-        for future in futures:
-            future.result()
+        on_threads(finish, jobs, self._threads)

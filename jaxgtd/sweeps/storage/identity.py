@@ -176,6 +176,7 @@ def probe_errors(group: Group) -> list[float]:
 @functools.cache
 def environment() -> str:
     """Return a hash of what a trace depends on, beside the user's code: JAX and jaxgtd itself."""
-    sources = sorted(Path(problems.__file__).parent.parent.rglob("*.py"))
+    # A checkout on Windows may end lines in CRLF, and a copy from a Mac may hold "._" files.
+    files = sorted(Path(problems.__file__).parent.parent.rglob("[!.]*.py"))
     versions = [importlib.metadata.version(name) for name in ("jax", "optax", "chex")]
-    return digest(str(versions).encode() + b"".join(source.read_bytes() for source in sources))
+    return digest("".join([str(versions), *(file.read_text("utf-8") for file in files)]).encode())

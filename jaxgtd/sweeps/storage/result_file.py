@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import h5netcdf
 import h5py
 import numpy as np
 import xarray as xr
+from xarray.backends import CachingFileManager, H5NetCDFStore
 
 from jaxgtd.errors import InputError
 from jaxgtd.outputs import checksum
@@ -21,6 +23,8 @@ from jaxgtd.sweeps.storage.result import FORMAT_VERSION, RunVariable, Targets
 _LAZY_BYTES = 2**26
 # HDF5 ignores what follows the end that it has recorded.
 _TRAILER, _TRAILER_BYTES = re.compile(rb"\njaxgtd crc32 (.{8})\n", re.S), 23
+# What holds each open result's file, and the file's path.
+_readers = weakref.WeakKeyDictionary[CachingFileManager, Path]()
 
 
 class _PatientFile(io.FileIO):
@@ -59,7 +63,7 @@ def write_result(
     with _PatientFile(path, "w+") as stream:
         try:
             with h5netcdf.File(stream, "w", decode_vlen_strings=True) as file:
-                frame.dump_to_store(xr.backends.H5NetCDFStore(file, mode="w"))
+                frame.dump_to_store(H5NetCDFStore(file, mode="w"))
                 for name, (sizes, kind, attributes) in variables.items():
                     blank = np.nan if kind is np.float64 else None
                     variable = file.create_variable(name, tuple(sizes), kind, fillvalue=blank)
@@ -75,13 +79,24 @@ def write_result(
         end.write(trailer)
 
 
-def _is_whole(file: Path) -> bool:
-    """Say whether the file agrees with its checksum. One that xarray has saved again has none."""
-    length = max(0, file.stat().st_size - _TRAILER_BYTES)
+def _ending(file: Path) -> tuple[int, bytes]:
+    """Return where the file's trailer would start, and the bytes from there."""
     with file.open("rb") as stream:
-        stream.seek(length)
-        trailer = _TRAILER.fullmatch(stream.read())
-    return trailer is None or trailer[1] == checksum(file, length).encode()
+        return stream.seek(max(0, file.stat().st_size - _TRAILER_BYTES)), stream.read()
+
+
+def _opened(file: Path, ending: tuple[int, bytes], mode: str) -> h5netcdf.File:
+    """xarray opens a closed file again when it needs to, and must not read a later result."""
+    if not file.exists() or _ending(file) != ending:
+        raise InputError(f"{file} has been replaced since this result was opened. Open it again.")
+    return h5netcdf.File(file, mode, decode_vlen_strings=True)
+
+
+def close_readers(folder: Path) -> None:
+    """Close a folder's result wherever this process has it open."""
+    for reader, file in list(_readers.items()):
+        if file == folder.resolve() / RESULT:
+            reader.close()
 
 
 def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
@@ -94,9 +109,13 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
     if not file.exists():
         raise InputError(f"{file}: there is no such result. Run the sweep to its end first.")
     try:
-        if not _is_whole(file):
+        length, tail = ending = _ending(file)
+        trailer = _TRAILER.fullmatch(tail)  # a file that xarray has saved again has none
+        if trailer and trailer[1] != checksum(file, length).encode():
             raise ValueError
-        result = xr.open_dataset(file, engine="h5netcdf", cache=False)
+        reader = CachingFileManager(_opened, file.resolve(), ending, mode="r")
+        _readers[reader] = file.resolve()
+        result = xr.open_dataset(H5NetCDFStore(reader, mode="r"), cache=False)
         if result.nbytes <= _LAZY_BYTES:
             result.load().close()
     except (OSError, ValueError, KeyError, RuntimeError):
