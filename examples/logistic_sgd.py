@@ -52,5 +52,5 @@ SWEEP = {
 
 if __name__ == "__main__":
     result = jaxgtd.run(SWEEP)
-    print("T × error:", (result.squared_error * result.step).isel(step=-1).mean("seed").values)
+    print("T * error:", (result.squared_error * result.step).isel(step=-1).mean("seed").values)
     plot_curves(result.squared_error, slopes=[-1]).figure.savefig("logistic_sgd.png")

@@ -123,7 +123,7 @@ def test_size_labels_and_cells_can_be_chosen(tmp_path):
     options = {"format": "svg", "width": 4, "height": 3, "metrics": ["gap"]}
     options |= {"select": {"scale": [0.1, "0.3"], "hold": 0.5}, "labels": {"gap": "Our gap"}}
     path, *_ = save_figures(grid_result(), tmp_path, **options)
-    svg = path.read_text()
+    svg = path.read_text("utf-8")
     assert 'width="288pt" height="216pt"' in svg and "Our gap" in svg
     assert "step-size scale = 0.3" in svg and "step-size scale = 1" not in svg
     assert matplotlib.rcParams["pdf.fonttype"] == 3

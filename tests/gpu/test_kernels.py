@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import subprocess
+import sys
 
 import chex
 import jax
@@ -138,6 +139,7 @@ def _schedule(change, operands):
     return lambda: HostKernel("schedule", change(text)).run(1, operands, results, {})
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there can a Python with threads fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_the_stand_in_notices_stray_accesses():
     operands = [np.array([0, 1, 1, 1], np.uint32), np.zeros(1, np.uint32), np.ones(64, np.uint32)]

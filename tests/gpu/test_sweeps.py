@@ -309,6 +309,8 @@ def test_overlapping_calls_leave_blas_as_it_was():
     def threads():
         return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
 
+    if not threads():
+        pytest.skip("threadpoolctl cannot see Apple's Accelerate")
     before = threadpool_limits(2, "blas")
     first, second = devices.on_host(), devices.on_host()
     with ThreadPoolExecutor(1) as other:

@@ -79,6 +79,15 @@ def _for_host(name, module):
     return "\n".join([*declarations, module, _SUPPORT, loop])
 
 
+def _protect(pages, access):
+    place = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes)
+    if sys.platform == "win32":
+        rights, before = {"none": 1, "read": 2, "write": 4}[access], ctypes.c_ulong()
+        assert ctypes.windll.kernel32.VirtualProtect(*place, rights, ctypes.byref(before))
+    else:
+        assert ctypes.CDLL(None).mprotect(*place, {"none": 0, "read": 1, "write": 3}[access]) == 0
+
+
 class _Guarded:
     """A copy of some words that ends where a forbidden page begins, give or take alignment."""
 
@@ -91,11 +100,8 @@ class _Guarded:
         self._span = slice((inside - size) // 4, (inside - size) // 4 + words.size)
         self.words = self._inside[self._span]
         self.words[:] = words
-        protect = ctypes.CDLL(None).mprotect
-        protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-        assert protect(self._all.ctypes.data, self._all.nbytes, 0) == 0
-        rights = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-        assert protect(self._inside.ctypes.data, inside, rights) == 0
+        _protect(self._all, "none")
+        _protect(self._inside, "write" if writable else "read")
 
     @property
     def margins_are_whole(self):

@@ -1,11 +1,11 @@
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import types
 from pathlib import Path
 
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
@@ -57,7 +57,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(tmp_path, monkeypa
         def save_then_kill(*arguments):
             saved.append(save(*arguments))
             if victims:
-                os.kill(victims.pop(), signal.SIGKILL)
+                psutil.Process(victims.pop()).kill()
 
         monkeypatch.setattr(Folder, "save", save_then_kill)
         result = jaxgtd.run(description, tmp_path / "out", scheduler=cluster.scheduler_address)
@@ -65,6 +65,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(tmp_path, monkeypa
     same_numbers(result, jaxgtd.run(description))
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="the job file is for bash")
 @pytest.mark.parametrize(
     ("tasks", "extra", "ending"),
     [

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import random
 import signal
+import sys
 import time
 
 import numpy as np
@@ -35,7 +36,8 @@ def test_a_saved_result_is_the_one_in_memory_and_is_not_computed_twice(tmp_path,
     description = sweep(metrics=["mspbe", "weights"], sweep={"algorithm.name": ["gtd", "gtd2"]})
     in_memory = jaxgtd.run(description)
     xr.testing.assert_identical(jaxgtd.run(description, tmp_path), in_memory)
-    with xr.open_dataset(tmp_path / "result.nc") as held_by_a_notebook:
+    opened = xr.load_dataset if sys.platform == "win32" else xr.open_dataset
+    with opened(tmp_path / "result.nc") as held_by_a_notebook:
         same_numbers(jaxgtd.run(description, tmp_path), held_by_a_notebook)
     assert made() == 0
 
@@ -276,6 +278,7 @@ def run_long(out, running):
     jaxgtd.run(LONG, out)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork server, and no signals to send")
 def test_kills_at_random_moments_change_no_bit(tmp_path, made):
     # The server has imported the package but not started JAX, so each child is quick and clean.
     context, moments = multiprocessing.get_context("forkserver"), random.Random(0)

@@ -99,6 +99,7 @@ def test_a_flipped_bit_in_the_result_is_reported_and_mended_by_running_again(fol
     same_numbers(jaxgtd.run(folder / "a.toml", folder), whole)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot limit the size of a file")
 def test_a_write_error_in_the_result_is_one_message(folder):
     size = int(0.6 * (folder / "result.nc").stat().st_size)
     (folder / "result.nc").unlink()

@@ -76,6 +76,8 @@ EXACT = {
     "erfc": (np.vectorize(math.erfc), np.linspace(-5, 26, 3000), 4),
     "erf_inv": (lambda x: special.erfinv(x.astype(float)), UNIT, 4),
 }
+# The exact values' own error. On Windows and on Apple silicon, a long double is just a double.
+LONG_ULP = np.finfo(np.longdouble).eps
 
 
 def test_functions_are_within_a_few_units_in_the_last_place():
@@ -83,14 +85,15 @@ def test_functions_are_within_a_few_units_in_the_last_place():
     found = by_fused(lambda xs: {name: getattr(lax, name)(x) for name, x in xs.items()}, points)
     for name, (exact, _, ulps) in EXACT.items():
         expected = exact(points[name].astype(np.longdouble))
-        assert np.abs(found[name] / expected - 1).max() < ulps * 2.0**-52, name
+        assert np.abs(found[name] / expected - 1).max() < ulps * 2.0**-52 + LONG_ULP, name
 
 
 def test_powers_remainders_and_huge_angles():
     generator = np.random.default_rng(0)
     x = np.exp(generator.uniform(-1, 1, 3000) * generator.choice([0.4, 5, 600], 3000))
     y = generator.uniform(-700, 700, 3000) / np.log(x)
-    assert np.abs(by_fused(lax.pow, x, y) / x.astype(np.longdouble) ** y - 1).max() < 2 * 2.0**-52
+    errors = by_fused(lax.pow, x, y) / x.astype(np.longdouble) ** y - 1
+    assert np.abs(errors).max() < 2 * 2.0**-52 + LONG_ULP
     np.testing.assert_array_equal(by_fused(lax.rem, x, x[::-1]), np.fmod(x, x[::-1]))
     angles = np.ravel(_both_signs(1e9, 1.7e308))
     np.testing.assert_allclose(by_fused(jnp.sin, angles), np.sin(angles), rtol=0, atol=1e-15)

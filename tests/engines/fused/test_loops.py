@@ -164,6 +164,7 @@ def test_code_for_other_processors_of_this_family_runs_right(kind):
         (Target("aarch64-unknown-linux-gnu", "neoverse-n1", ""), ["fmla", "FPCR"]),
         (Target("arm64-apple-darwin", "apple-m1", ""), ["fmla", "FPCR"]),
         (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), ["zmm", "ldmxcsr"]),
+        (Target("x86_64-pc-windows-msvc", "haswell", ""), ["ymm", "ldmxcsr"]),
     ],
 )
 def test_code_for_other_processors_compiles_to_vector_instructions(target, instructions):
