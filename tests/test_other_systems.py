@@ -3,6 +3,7 @@
 import _thread
 import ast
 import errno
+import io
 import shutil
 import sys
 import time
@@ -15,6 +16,7 @@ import pytest
 import jaxgtd
 from jaxgtd import outputs, problems
 from jaxgtd.analysis.plots.figures import possible_files
+from jaxgtd.cli import main
 from jaxgtd.engines.running import on_threads
 from jaxgtd.sweeps import driver
 from jaxgtd.sweeps.execution.cluster import Cluster
@@ -119,6 +121,16 @@ def test_workers_are_sent_no_path_that_only_this_system_can_unpickle():
     )
     Cluster(client, checked(SMALL))
     assert b"pathlib" not in sent[0].description
+
+
+def test_a_pipe_on_windows_gets_whole_letters(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    monkeypatch.setattr(sys, "stderr", pipe)
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr(sys.modules[main.__module__], "app", lambda **_: print("θ ≈", flush=True))
+    main()
+    assert pipe.buffer.getvalue().strip() == "θ ≈".encode()
 
 
 def test_no_figure_has_the_name_of_a_device():

@@ -198,8 +198,9 @@ def _show_warning(
 def main() -> None:
     warnings.showwarning = _show_warning
     warnings.simplefilter("always", SweepWarning)
+    encoding = "utf-8" if sys.platform == "win32" else None  # a pipe there has no θ or ≈
     for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        stream.reconfigure(encoding=encoding, errors="backslashreplace")  # type: ignore[union-attr]
     # A batch system's SIGTERM is then handled as Ctrl-C is: work in hand is saved first.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
