@@ -115,7 +115,7 @@ def open_result(path: str | os.PathLike[str]) -> xr.Dataset:
             raise ValueError
         reader = CachingFileManager(_opened, file.resolve(), ending, mode="r")
         _readers[reader] = file.resolve()
-        result = xr.open_dataset(H5NetCDFStore(reader, mode="r"), cache=False)
+        result = xr.open_dataset(H5NetCDFStore(reader, mode="r"), engine="store", cache=False)
         if result.nbytes <= _LAZY_BYTES:
             result.load().close()
     except (OSError, ValueError, KeyError, RuntimeError):
