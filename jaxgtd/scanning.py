@@ -56,6 +56,8 @@ class _Scan:
         result = self.step(restored(state), key_of_words(words) if self.typed_keys else words)
         if type(result) not in (tuple, list) or len(result) != 2:
             raise InputError("step must return (state, output). The output may be None.")
+        if any(map(is_key, jax.tree.leaves(result[1]))):
+            raise InputError("an output cannot be a key, since its mean is taken.")
         return stored(result[0]), jax.tree.map(jnp.asarray, result[1])
 
     def noise(self, stream: Array, t: Array) -> Array:

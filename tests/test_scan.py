@@ -112,6 +112,7 @@ def test_it_compiles_again_only_when_the_step_computes_something_else(monkeypatc
         ({"step": lambda x, key: (x.astype(int), None)}, r"float32\[\] became int32"),
         ({"step": lambda x, key: (x if x > 0 else -x, None)}, "step failed at test_scan.py"),
         ({"states": {"x": jnp.zeros(3)}}, r"4 keys, but states\['x'\] has shape \[3\]"),
+        ({"step": lambda x, key: (x, key)}, "cannot be a key"),
         ({"states": 0.0}, "a row for each run"),
         ({"keys": random.key(0)}, "keys for each run"),
         ({"keys": 0}, "keys for each run"),
