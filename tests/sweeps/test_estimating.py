@@ -258,3 +258,9 @@ def test_the_command_prints_the_interval(tmp_path, capsys):
 def test_an_unstable_learner_is_said_to_be_so():
     found = jaxgtd.predict(sweep({}, 1e-4, algorithm="td", problem="baird", sampler={"replay": 9}))
     assert "unstable at every step size" in found.reason.item()
+
+
+def test_a_small_noise_or_a_small_offset_is_not_taken_for_rounding():
+    assert_constant(jaxgtd.predict(sweep(Scalar(lambda x, z: 1e-5 * z - x))), 4e-10 / 3)
+    offset = jaxgtd.predict(sweep(Scalar(lambda x, z: 1000 - x + z, 1000.1, 990.0)))
+    assert offset.exponent == 0 and offset.floor == pytest.approx(0.01, rel=0.05)

@@ -93,7 +93,10 @@ def _measure(experiment: Experiment, prober: Prober, pilot: Pilot) -> _Measured:
     drifts, noise = search.final_noise()
     limits = slopes.estimate + drifts.sum(axis=1) @ search.inverse.T @ slopes.view.T
     offsets = 0 * limits if fixed_point is None else (limits - fixed_point) @ counted
-    if beyond_noise(offsets).max() < 1e3 * prober.precision * max(search.size, abs(limits).max()):
+    # Rounding the step's own numbers moves its root, by as much as A's condition allows.
+    condition = np.linalg.cond(search.seen.T @ search.inverse @ search.seen)
+    rounding = (30 + condition) * prober.precision * max(search.size, abs(limits).max())
+    if beyond_noise(offsets).max() < rounding:
         offsets = 0 * offsets
     return _Measured(search, slopes, noise, limits, offsets)
 

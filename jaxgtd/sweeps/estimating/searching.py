@@ -249,10 +249,8 @@ class Search:
         while (count := 2 ** int(np.log2(min(affordable / length, 256)))) >= 8:
             means = self._windows(length, count)
             shifts = means.sum(axis=2) @ self.inverse.T @ self.seen
-            if (
-                np.sqrt(length) * shifts.std(axis=(0, 1)).max()
-                < 1e3 * self._prober.precision * self.size
-            ):
+            rounding = self._prober.precision * (1e3 * abs(self.centre).max() + self.size)
+            if np.sqrt(length) * shifts.std(axis=(0, 1)).max() < rounding:
                 return grouped(means.mean(axis=1)), np.zeros(0)
             if _forgets(shifts):
                 noise = length * long_run_covariance(means.reshape(RUNS, count, -1))
