@@ -264,3 +264,11 @@ def test_a_small_noise_or_a_small_offset_is_not_taken_for_rounding():
     assert_constant(jaxgtd.predict(sweep(Scalar(lambda x, z: 1e-5 * z - x))), 4e-10 / 3)
     offset = jaxgtd.predict(sweep(Scalar(lambda x, z: 1000 - x + z, 1000.1, 990.0)))
     assert offset.exponent == 0 and offset.floor == pytest.approx(0.01, rel=0.05)
+
+
+@pytest.mark.parametrize(("states", "replay"), [(5000, 10), (5, 10**7)])
+def test_what_is_too_large_to_estimate_is_refused_before_any_run(states, replay, monkeypatch):
+    monkeypatch.setattr(searching.Pilot, "__init__", None)
+    problem = {"name": "garnet", "states": states, "features": "tabular", "successors": 3}
+    given = sweep({}, algorithm="td", problem=problem, sampler={"replay": replay})
+    assert " over " in jaxgtd.predict(given).reason.item()

@@ -31,7 +31,7 @@ def _clocks(cell: Cell) -> tuple[Clocks, float | None]:
             )
         if size.power or (not main.power and name.endswith("step_size")):
             by_power.setdefault(size.power, {})[name] = size
-    if len(by_power) > 2 or 2 * min(by_power) <= main.power > 0:
+    if len(by_power) > 2 or (len(by_power) == 2 and min(by_power) <= main.power / 2):
         raise Unavailable("the other step sizes must share a power above half of the step's.")
     clocks = tuple(
         tuple((name, size.scale / next(iter(sizes.values())).scale) for name, size in sizes.items())
@@ -42,10 +42,8 @@ def _clocks(cell: Cell) -> tuple[Clocks, float | None]:
 
 def _reference(experiment: Experiment) -> tuple[Floats | None, Floats]:
     """Return the θ* that errors are measured from, if any, and the projection on what counts."""
-    counted, found = (
-        np.eye(experiment.features),
-        optional(lambda: experiment.exact.references("squared_error")),
-    )
+    counted = np.eye(experiment.features)
+    found = optional(lambda: experiment.exact.references("squared_error"))
     if found is None:
         return None, counted
     if len(found) > 1:

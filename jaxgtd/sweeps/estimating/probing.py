@@ -25,7 +25,7 @@ from jaxgtd.typing import Floats, PyTree
 
 RUNS = 1024
 _FIRST_SEED = 2**31  # so that the estimate is independent of any sweep's runs
-_MOST_NUMBERS, _MOST_WORK = 512, 2e12
+_MOST_NUMBERS, _LARGEST_STATE, _MOST_WORK = 512, 20_000, 2e12
 _XLA_COST = 8  # of an operation, beside one of the fused engine's
 
 MAIN = ""  # the name of the sweep's own step size, among the fields that hold one
@@ -128,6 +128,8 @@ class Prober:
     """Runs one cell's step, with dense weights and no average. Enter its `precision` first."""
 
     def __init__(self, cell: Cell, clocks: Clocks, threads: int) -> None:
+        if cell.experiment.features > _MOST_NUMBERS:
+            raise Unavailable(f"the estimate has over {_MOST_NUMBERS} numbers.")
         algorithm = cell.experiment.algorithm
         traits = replace(algorithm.traits, takes_sparse_features=False)
         plain = replace(
@@ -142,6 +144,8 @@ class Prober:
             raise Unavailable(f"the state has {size:,} floats, and must have 1 to {_MOST_NUMBERS}.")
         self.precision = max(float(np.finfo(leaf.dtype).eps) for leaf in floats)
         self.state_size = self._group.bytes_per_run(0) // 4  # with any pool of samples
+        if self.state_size > _LARGEST_STATE:
+            raise Unavailable(f"a run holds over {_LARGEST_STATE:,} numbers, with any pool.")
         self.start = self._start()
         example = block_of(self.start.inputs, self.start.carry, (1, 2))
         try:

@@ -1,10 +1,10 @@
 """Predictions for all of a sweep's cells, within a limit on their work."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from jaxgtd.errors import NoSmoothLimit, Unavailable
+from jaxgtd.errors import InputError, NoSmoothLimit, Unavailable
 from jaxgtd.experiments.linearising.route import linearise
 from jaxgtd.sweeps.config.cells import Cell
 from jaxgtd.sweeps.estimating.fitting import estimated_model
@@ -68,23 +68,26 @@ class Predictions:
         except NoSmoothLimit:
             raise
         except Unavailable as reason:
-            model = self._estimate(prediction.cell, reason)
+            model = self._estimate(prediction.cells, reason)
         else:
             if model.contraction >= 0:
                 prediction.clearance = experiment.exact.clearance(model.update.limit)
         prediction.model = model
         self._alike.setdefault(model, []).append(prediction)
 
-    def _estimate(self, cell: Cell, reason: Unavailable) -> Model:
+    def _estimate(self, cells: Sequence[Cell], reason: Unavailable) -> Model:
         """Return an estimated model, where there is this reason for no exact one."""
         if not self._threads:
             raise Unavailable(f'{reason} To estimate it, set predictions = "estimated".')
+        cell = cells[-1]
         try:
+            if len(cells) > 1 and cell.experiment.algorithm.schedules:
+                raise Unavailable("it has several step sizes, and steps is an axis.")
             if cell.experiment not in self._estimated and len(self._estimated) == _MOST_ESTIMATED:
                 raise Unavailable(f"only {_MOST_ESTIMATED} experiments of a sweep are.")
             self._estimated.add(cell.experiment)
             return estimated_model(cell, self._threads)
-        except Unavailable as cause:
+        except InputError as cause:
             raise Unavailable(f"{reason} Nor can it be estimated: {cause}") from None
 
     def _for_each(self, stage: Callable[[Prediction], None]) -> None:
