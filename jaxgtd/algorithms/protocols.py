@@ -42,7 +42,11 @@ class Recursion(Protocol):
 class Learner(Protocol):
     """A frozen dataclass whose fields are its sweep keys. Its state is any pytree of arrays.
 
-    It may also follow the other protocols here, and have the attributes that `Attributes` lists.
+    It may also be a `ControlLearner`, a `TwoVectorLearner` or a `LinearLearner`, and have:
+
+    - `trace_decay`, and `emphatic = True`, to be measured from TD(λ)'s or emphatic TD's limit;
+    - `bootstrap`, which says whose features are `next_features` in control: the "sampled" action's
+      (the default), the "expected" ones or the "greedy" action's.
     """
 
     def init(self, weights: Vector) -> PyTree:
@@ -68,7 +72,7 @@ class ControlLearner(Protocol):
 
 @runtime_checkable
 class TwoVectorLearner(Protocol):
-    """A learner with a second weight vector h, which tracks M⁻¹(b − Aθ)."""
+    """A learner with a second weight vector h, which tracks M⁻¹(b − Aθ): see `tracking_error`."""
 
     def auxiliary(self, state: PyTree) -> PyTree:
         """Return h."""

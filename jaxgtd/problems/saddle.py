@@ -101,6 +101,12 @@ def saddle_problem(
 
     `samples` is an array, or a tuple or dict of arrays, with a row for each state of the chain
     whose [N, N] matrix is `transitions`. The weights are x and y, end to end.
+
+    >>> def objective(x, y, sample):
+    ...     return (sample - x) @ y - y @ y / 2
+    >>> samples, chain = np.array([[1.0], [3.0]]), metropolis_chain([0.5, 0.5], 0.9)
+    >>> problem = saddle_problem(objective, samples, chain, x_size=1, y_size=1, y_domain=Ball(2))
+    >>> sweep = {"steps": 1000, "problem": problem, "algorithm": "gda", "step_size": 0.1}
     """
     states = transitions.shape[0] if sparse.issparse(transitions) else len(transitions)
     chain = finite_problem(transitions, np.zeros(states), 0.0, initial=initial)

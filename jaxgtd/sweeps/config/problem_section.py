@@ -127,7 +127,20 @@ def _try_environment(problem: Environment) -> None:
 def load_problem(
     problem: str | os.PathLike[str] | Mapping[Any, object], **settings: object
 ) -> Problem:
-    """Return a checked problem.
+    """Return a checked problem. Those of other libraries load as they are, here or in a sweep.
+
+    - pymdptoolbox: its P and R, sparse or dense, with `layout = "action_first"`.
+    - QuantEcon: its Q and R, where −inf bars an action. Give state-action pairs as `edges`.
+    - Gymnasium: `transitions = P`, where `P[state][action]` lists (probability, next state, reward,
+      terminated), or an environment with such a `P`. A wrapper that could change the problem is
+      refused, and a time limit is no part of it.
+    - SciPy sparse: [S, A, S]; [S·A, S], with row s·A + a; or one [S, S] matrix for each action.
+    - A `DataFrame` or a CSV file as `edges`. The headings are state, action, next_state,
+      probability, reward and terminated, or common forms of these; the states and the probability
+      are required. Another heading is read by its place in that order, with a warning. If no place
+      fits, it is refused, unless its column holds only text.
+    - Arrays from pandas or xarray are matched by their labels. The rows of `transitions` fix the
+      order of the states, except that labels 0, 1, ... are the states' own numbers.
 
     Args:
         problem: A built-in's name, a file's path, a dict like a [problem] section, or a
