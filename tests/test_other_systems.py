@@ -5,6 +5,7 @@ import ast
 import errno
 import io
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -28,7 +29,7 @@ ROOT = Path(__file__).parents[1]
 SMALL = sweep(metrics=["neu"])
 
 
-def test_a_ctrl_c_that_wakes_no_thread_is_heard():
+def test_a_ctrl_c_that_wakes_no_thread_is_heard(request):
     heard = []
 
     def work(item, stop):
@@ -36,6 +37,9 @@ def test_a_ctrl_c_that_wakes_no_thread_is_heard():
         _thread.interrupt_main()  # which, like Ctrl-C on Windows, only sets a flag
         heard.append(stop.wait(20))
 
+    # A background job starts with SIGINT ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with pytest.raises(KeyboardInterrupt):
         on_threads(work, range(3), 1)
     assert heard == [True]
