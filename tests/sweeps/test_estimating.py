@@ -272,3 +272,14 @@ def test_what_is_too_large_to_estimate_is_refused_before_any_run(states, replay,
     problem = {"name": "garnet", "states": states, "features": "tabular", "successors": 3}
     given = sweep({}, algorithm="td", problem=problem, sampler={"replay": replay})
     assert " over " in jaxgtd.predict(given).reason.item()
+
+
+def test_a_very_slow_direction_is_not_taken_for_one_that_stands_still():
+    def advance(state, key, step_size):
+        (slow, fast), noise = state, random.normal(key, (2,))
+        return slow + 1e-5 * step_size * (noise[0] - slow), fast + step_size * (noise[1] - fast)
+
+    found = jaxgtd.predict(sweep(Custom(lambda key: (jnp.ones(()), jnp.ones(())), advance)))
+    assert found.least_scale == pytest.approx(1 / (2 * 1e-5), rel=0.01)
+    on_baird = sweep({}, 1e-4, algorithm="gtd2", problem="baird", sampler={"replay": 9})
+    assert not jaxgtd.predict(on_baird).floor > 0.01  # with no noise at the limit, it is 0

@@ -46,6 +46,12 @@ def _spanning(rows: Floats, least: float) -> tuple[Floats, Floats]:
     return axes[values > least], axes[values <= least]
 
 
+def _root_mean_squares(rows: Floats) -> Floats:
+    """Return the size of each column, or 1 for a column of zeros."""
+    sizes = np.sqrt(np.mean(rows**2, axis=0))
+    return np.where(sizes > 0, sizes, 1)
+
+
 class Pilot:
     """Runs with the cell's own step sizes, which show where the limit lies."""
 
@@ -94,12 +100,14 @@ class Search:
         if not np.isfinite(after).all():
             raise Unavailable("the state is not finite at a step size of 0.")
         first, precision = self._prober.start.numbers, self._prober.precision
-        units = np.sqrt(np.mean(np.concatenate([first, before, after]) ** 2, axis=(0, 1)))
-        units[units == 0] = 1
+        units = _root_mean_squares(np.vstack([*first, *before, *after]))
         still = _spanning(np.vstack(after - before) / units, precision ** (2 / 3))[1]
         still = np.linalg.qr((still / units).T)[0].T
-        updates = pilot.updates @ still.T
-        moved = _spanning(updates, precision ** (2 / 3) * norm(updates) / len(updates) ** 0.5)[0]
+        # Each float's updates count in their own units, or a slow one would pass for rounding.
+        units = _root_mean_squares(pilot.updates)
+        scaled = pilot.updates / units @ np.linalg.qr((still * units).T)[0]
+        count = len(_spanning(scaled, precision ** (2 / 3) * norm(scaled) / len(scaled) ** 0.5)[0])
+        moved = np.linalg.svd(pilot.updates @ still.T, full_matrices=False)[2][:count]
         if not len(moved):
             raise Unavailable("nothing in the state moves in proportion to the step size.")
         if len(moved) > _MOST_SLOW:
@@ -249,7 +257,7 @@ class Search:
         while (count := 2 ** int(np.log2(min(affordable / length, 256)))) >= 8:
             means = self._windows(length, count)
             shifts = means.sum(axis=2) @ self.inverse.T @ self.seen
-            rounding = self._prober.precision * (1e3 * abs(self.centre).max() + self.size)
+            rounding = self._prober.precision * (1e3 * abs(self.centre).max() + 30 * self.size)
             if np.sqrt(length) * shifts.std(axis=(0, 1)).max() < rounding:
                 return grouped(means.mean(axis=1)), np.zeros(0)
             if _forgets(shifts):
