@@ -87,7 +87,7 @@ def _table(plan: Plan, values: Mapping[Cell, Floats | float]) -> Variable:
 
 
 def _variables(plan: Plan, found: Found, delta: float) -> dict[str, xr.Variable]:
-    variables = {}
+    variables: dict[str, xr.Variable] = {}
     for name, cells in found.items():
         bound = BOUNDS[name]
         attributes = {

@@ -216,7 +216,8 @@ class Group:
             leaves = jax.tree.leaves(self.start(_first_run(shape), device)[1].own.learner)
             if device.platform == "cpu":  # NumPy takes a slice without compiling
                 leaves = jax.device_get(leaves)
-            self._starts_finite = tuple(np.isfinite(np.asarray(x[0, 0])).all() for x in leaves)
+            first = (np.asarray(leaf[0, 0]) for leaf in leaves)
+            self._starts_finite = tuple(bool(np.isfinite(leaf).all()) for leaf in first)
         return self._starts_finite
 
     @cached_property
