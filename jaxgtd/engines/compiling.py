@@ -16,9 +16,14 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         # Each core already has a block of its own, so splitting a kernel among them adds waiting.
         "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     },
-    # Otherwise kernels are chosen by timing them, and scatters add in any order: see XLA's
-    # determinism.md.
-    "gpu": {"xla_gpu_deterministic_ops": True, "xla_gpu_autotune_level": 0},
+    "gpu": {
+        # Otherwise scatters add in any order, and kernels are chosen by timing them: see XLA's
+        # determinism.md.
+        "xla_gpu_deterministic_ops": True,
+        "xla_gpu_autotune_level": 0,
+        # Without that timing, XLA may have no Triton kernel for a product in float64. cuBLAS has.
+        "xla_gpu_enable_triton_gemm": False,
+    },
 }
 
 _lapack = threading.Lock()
