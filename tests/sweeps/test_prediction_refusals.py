@@ -95,8 +95,16 @@ class Traced:
         return state[0]
 
 
-def test_a_trace_of_the_users_own_is_refused():
-    assert_refused(predict(Traced, problem="boyan"), "memory that multiplies later samples")
+@pytest.mark.parametrize("problem", ["boyan", "ring"])
+def test_a_trace_of_the_users_own_is_refused(problem):
+    """On the ring, an update with the trace held at its mean has several roots. The runs do not."""
+    assert_refused(predict(Traced, problem=problem), "memory that multiplies later samples")
+
+
+def test_a_trace_of_the_users_own_is_estimated():
+    ours = {"name": "td", "trace_decay": 1}  # the ring's discount is 1/2
+    estimated = predict(Traced, problem="ring", predictions="estimated")
+    assert_allclose(estimated.constant, predict(ours, problem="ring").constant, rtol=0.03)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxgtd.engines.dependence import with_true_derivatives
-from jaxgtd.errors import Unavailable, users_code
+from jaxgtd.errors import NoSmoothLimit, Unavailable, users_code
 from jaxgtd.experiments.base import Experiment
 from jaxgtd.experiments.linearising.coordinates import Form
 from jaxgtd.experiments.linearising.derivatives import (
@@ -25,6 +25,7 @@ from jaxgtd.experiments.linearising.derivatives import (
     DIFFERENTIATING,
     Derivatives,
     Expansion,
+    MeanTerms,
 )
 from jaxgtd.experiments.linearising.samples import ActingSamples, Drawn, FixedSamples
 from jaxgtd.theory.predictions import timescales
@@ -51,6 +52,36 @@ class _Limit(NamedTuple):
     form: Form
 
 
+def _same(found: Floats, expected: Floats | float, size: Floats) -> bool:
+    scale = max(np.abs(each).max(initial=0) for each in (found, expected, size))
+    return bool(np.abs(found - expected).max(initial=0) <= 1e-9 * scale)
+
+
+def _check_memory(slopes: Floats, mean_slopes: Floats, parts: timescales.Split) -> None:
+    """The mean update holds a memory at its mean: right only if it acts alike on every sample."""
+    fast = np.eye(len(parts.right)) - parts.right @ parts.left
+    for each in (slopes[:, 0] @ fast, parts.left @ slopes[:, 1] @ fast):
+        if not _same(each, each[:1], mean_slopes[:2]):
+            raise Unavailable(
+                "the learner keeps a memory that multiplies later samples, as a trace does."
+            )
+
+
+def _root(
+    derivatives: Derivatives, mean_at: MeanTerms, weights: Floats, rows: PyTree, is_affine: bool
+) -> Floats:
+    """Return the mean update's root. `rows` are the samples at the first state."""
+    try:
+        return derivatives.root(mean_at, weights, is_affine)
+    except NoSmoothLimit:
+        # Several roots say nothing of the runs, if the mean update is not theirs.
+        origin = derivatives.coordinates.origin
+        slopes = derivatives.expanded(origin, rows).slopes
+        _, mean_slopes = mean_at(origin)
+        _check_memory(slopes, mean_slopes, timescales.split(-mean_slopes[0], weights.size))
+        raise
+
+
 def _fixed_limit(derivatives: Derivatives, samples: FixedSamples, weights: Floats) -> _Limit:
     drawn, origin = samples.draw(), derivatives.coordinates.origin
 
@@ -63,7 +94,7 @@ def _fixed_limit(derivatives: Derivatives, samples: FixedSamples, weights: Float
     if form.is_affine:  # then any point shows wrong derivatives, which would hide the root
         at_origin = derivatives.expanded(origin, drawn.rows)
         derivatives.check_against_differences(origin, drawn.rows, at_origin)
-    limit = derivatives.root(mean_at, weights, form.is_affine)
+    limit = _root(derivatives, mean_at, weights, drawn.rows, form.is_affine)
     return _Limit(limit, drawn, mean_at(limit)[1], form)
 
 
@@ -93,17 +124,12 @@ def _acting_limit(
     budget.spend(COMPILING, DIFFERENTIATING)
     _, (_, _, rows) = evaluated(coordinates.origin)
     form = derivatives.form(rows)
-    limit = derivatives.root(mean_at, weights, form.is_affine)
+    limit = _root(derivatives, mean_at, weights, rows, form.is_affine)
     if form.is_affine and not np.allclose(limit[: weights.size], weights):
         # Only the plain update's other roots have been sought, and this is another update.
-        limit = derivatives.root(mean_at, weights, is_affine=False)
+        limit = _root(derivatives, mean_at, weights, rows, is_affine=False)
     slopes, (_, policy, rows) = evaluated(limit)
     return _Limit(limit, samples.drawn(policy, rows), slopes, form)
-
-
-def _same(found: Floats, expected: Floats | float, size: Floats) -> bool:
-    scale = max(np.abs(each).max(initial=0) for each in (found, expected, size))
-    return bool(np.abs(found - expected).max(initial=0) <= 1e-9 * scale)
 
 
 def _slow_and_fast(
@@ -117,17 +143,13 @@ def _slow_and_fast(
     if form.reads_counts:
         raise Unavailable("the update depends on a count that the learner keeps.")
     parts = timescales.split(-mean_slopes[0], weights)
-    fast = np.eye(point.size) - parts.right @ parts.left
-    for each in (slopes[seen, 0] @ fast, parts.left @ slopes[seen, 1] @ fast):
-        if not _same(each, each[:1], mean_slopes[:2]):
-            raise Unavailable(
-                "the learner keeps a memory that multiplies later samples, as a trace does."
-            )
+    _check_memory(slopes[seen], mean_slopes, parts)
     moves_unstepped = above_rounding(parts.left @ terms[seen, 0].T, terms, point)
     if moves_unstepped or not _same(parts.left @ slopes[seen, 0], 0, slopes):
         raise Unavailable("the weights move by more than the step size's order.")
     if not form.is_affine and above_rounding(terms[seen, 0] @ parts.fast_inverse.T, terms, point):
         # Fast variables do not shrink with the step, so the update must be linear in them.
+        fast = np.eye(point.size) - parts.right @ parts.left
         shake = fast @ np.random.RandomState(0).standard_normal(point.size)
         shaken = derivatives.expanded(point + shake, drawn.rows)
         if not _same(shaken.slopes[:, :2] @ fast, slopes[:, :2] @ fast, slopes):
