@@ -81,9 +81,9 @@ class Error:
         nearest = 0
         if len(self.solutions) > 1:
             nearest = int(np.argmin([each.squared_error(weights) for each in self.solutions]))
-        if self.games:
-            return float(getattr(self.games[nearest], self.name)(weights[None], auxiliary[None])[0])
-        return float(getattr(self.solutions[nearest], self.name)(weights[None])[0])
+        formula = getattr((self.games or self.solutions)[nearest], self.name)
+        errors = formula(weights[None], auxiliary[None]) if self.games else formula(weights[None])
+        return float(errors[0])
 
 
 def _error(name: str, meaning: str) -> BuiltInMetric:
