@@ -21,7 +21,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         # determinism.md.
         "xla_gpu_deterministic_ops": True,
         "xla_gpu_autotune_level": 0,
-        # Without that timing, XLA may have no Triton kernel for a product in float64. cuBLAS has.
+        # Without timing, XLA may find no Triton kernel for a float64 product, so use cuBLAS.
         "xla_gpu_enable_triton_gemm": False,
     },
 }

@@ -58,8 +58,11 @@ def _same(found: Floats, expected: Floats | float, size: Floats) -> bool:
 
 
 def _check_memory(slopes: Floats, mean_slopes: Floats, parts: timescales.Split) -> None:
-    """The mean update holds a memory at its mean: right only if it acts alike on every sample."""
-    fast = np.eye(len(parts.right)) - parts.right @ parts.left
+    """Refuse a learner whose memory has an effect that differs from sample to sample.
+
+    The mean update replaces the memory by its mean, which is wrong for such a learner.
+    """
+    fast = parts.onto_fast
     for each in (slopes[:, 0] @ fast, parts.left @ slopes[:, 1] @ fast):
         if not _same(each, each[:1], mean_slopes[:2]):
             raise Unavailable(
@@ -74,7 +77,7 @@ def _root(
     try:
         return derivatives.root(mean_at, weights, is_affine)
     except NoSmoothLimit:
-        # Several roots say nothing of the runs, if the mean update is not theirs.
+        # A trace can give the mean update roots that no run goes to, so rule that out first.
         origin = derivatives.coordinates.origin
         slopes = derivatives.expanded(origin, rows).slopes
         _, mean_slopes = mean_at(origin)
@@ -149,7 +152,7 @@ def _slow_and_fast(
         raise Unavailable("the weights move by more than the step size's order.")
     if not form.is_affine and above_rounding(terms[seen, 0] @ parts.fast_inverse.T, terms, point):
         # Fast variables do not shrink with the step, so the update must be linear in them.
-        fast = np.eye(point.size) - parts.right @ parts.left
+        fast = parts.onto_fast
         shake = fast @ np.random.RandomState(0).standard_normal(point.size)
         shaken = derivatives.expanded(point + shake, drawn.rows)
         if not _same(shaken.slopes[:, :2] @ fast, slopes[:, :2] @ fast, slopes):

@@ -20,6 +20,11 @@ class Split(NamedTuple):
     left: Floats
     fast_inverse: Floats  # of the fast matrix, on the fast part alone
 
+    @property
+    def onto_fast(self) -> Floats:
+        """The projection that keeps the fast part of z."""
+        return np.eye(len(self.right)) - self.right @ self.left
+
     def matrix(self, slow: Floats) -> Floats:
         return self.left @ slow @ self.right
 
